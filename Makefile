@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: setup demo test lint bench
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	touch $@
+
+demo: setup
+	$(BIN)/actfuse compare
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# A process either interprets Triton or compiles it, so a machine with a GPU makes a second pass.
+test: lint
+	TRITON_INTERPRET=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+		TRITON_INTERPRET=0 $(BIN)/pytest -m cuda; fi
+
+bench: setup
+	$(BIN)/pytest benchmarks --benchmark-only

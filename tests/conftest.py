@@ -1,0 +1,44 @@
+"""Decides, before Triton is imported, whether this process interprets kernels or compiles them."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+INTERPRETED = os.environ["TRITON_INTERPRET"] == "1"
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+        if INTERPRETED:
+            pytest.skip("needs compiled kernels: run without TRITON_INTERPRET=1")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    """Each device on which the kernels themselves run: the CPU means Triton's interpreter."""
+    if request.param == "cpu" and not INTERPRETED:
+        pytest.skip("needs Triton's interpreter: run with TRITON_INTERPRET=1")
+    return torch.device(request.param)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps tuning results and decoded images out of the user's own cache."""
+    os.environ["ACTFUSE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
