@@ -1,0 +1,21 @@
+"""Augmentation of whole batches on their device.
+
+Each transform is a pure function of uint8 images and a table of uniform numbers with one row per
+image. So it compiles and is captured as part of a step, and equal draws give equal views whatever
+the backend or the number of ranks.
+"""
+
+from actfuse_training.augment.finetune import FinetuneAugment
+from actfuse_training.augment.multicrop import MultiCrop
+from actfuse_training.augment.normalise import INPUT_SCALES, Normalise
+from actfuse_training.augment.styles import STYLE_NAMES, Style, get_style
+
+__all__ = [
+    "INPUT_SCALES",
+    "STYLE_NAMES",
+    "FinetuneAugment",
+    "MultiCrop",
+    "Normalise",
+    "Style",
+    "get_style",
+]
