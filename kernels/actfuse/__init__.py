@@ -1,0 +1,22 @@
+"""Triton kernels that fuse any activation, forward and backward, into a transformer's MLP."""
+
+from actfuse import reference
+from actfuse.activations import list_activations
+from actfuse.choice import chosen_plans, force_path
+from actfuse.kernels.launch import backend
+from actfuse.modules import ActivationLayer, FusedMlp
+from actfuse.ops import bias_act, linear_act, mlp, norm_mlp
+
+__all__ = [
+    "ActivationLayer",
+    "FusedMlp",
+    "backend",
+    "bias_act",
+    "chosen_plans",
+    "force_path",
+    "linear_act",
+    "list_activations",
+    "mlp",
+    "norm_mlp",
+    "reference",
+]

@@ -1,0 +1,115 @@
+"""Compiles the kernels for a GPU that is not there, and reads what the compiler made.
+
+None of this is a timing. It needs a process without `TRITON_INTERPRET`.
+"""
+
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from actfuse.activations import get_activation
+from actfuse.kernels.launch import INTERPRETED, Launch, dry_run
+from actfuse.operands import Operands, Settings, output_dtype
+from actfuse.plans import SIMPLE, Layer, Step
+from actfuse.search import Details, backward_work, example, forward_work
+
+# Bytes that one program may use, by compute capability.
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+_META = torch.device("meta")
+
+
+class Resources(NamedTuple):
+    name: str
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    opcodes: Counter[str]  # with their modifiers, such as LDG.E.128
+    elements: float  # of the kernel's R x C tile, for each thread
+
+    def count_of(self, prefix: str) -> int:
+        return sum(count for opcode, count in self.opcodes.items() if opcode.startswith(prefix))
+
+    @property
+    def instructions_per_element(self) -> float:
+        """Of a `bias_act` kernel: the whole binary, set-up included, over one tile's elements."""
+        return (self.opcodes.total() - self.opcodes["NOP"]) / self.elements
+
+
+class _Driver(NamedTuple):
+    """Enough of a Triton driver to compile. Binaries are cached by device, so each has its own."""
+
+    arch: int
+
+    def get_current_device(self) -> int:
+        return 1000 + self.arch
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.arch, 32)
+
+
+@contextmanager
+def _target(arch: int) -> Iterator[None]:
+    if INTERPRETED:
+        raise RuntimeError("kernels cannot be compiled in a process with TRITON_INTERPRET=1")
+    triton.runtime.driver.set_active(_Driver(arch))
+    try:
+        yield
+    finally:
+        triton.runtime.driver.set_active(None)  # the real one is found again on its next use
+
+
+def resources(launch: Launch, arch: int = 90) -> Resources:
+    """Compile a launch, specialised on its real arguments, and disassemble it."""
+    with _target(arch):
+        binary = launch.compile()
+    assert binary.metadata.target.arch == arch
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(binary.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        listing = subprocess.check_output(command, text=True)
+    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", listing)[0]
+    opcodes = Counter(re.findall(r"^\s+/\*\w{4,}\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", listing, re.M))
+    area = launch.options.get("R", 0) * launch.options.get("C", 0)
+    elements = area / (32 * binary.metadata.num_warps)
+    return Resources(
+        launch.name, int(registers), int(stack), binary.metadata.shared, opcodes, elements
+    )
+
+
+def bias_act_launches(
+    act: str, dtype: torch.dtype = torch.bfloat16, rows: int = 16640, hidden: int = 384
+) -> list[Launch]:
+    """Forward, backward with every gradient, and the sum that finishes it."""
+    s = Settings(get_activation(act), dtype)
+    x = torch.empty((rows, hidden), dtype=dtype, device=_META)
+    o = Operands(x, b1=x[0], param=None if s.act.param_init is None else x[0, :1])
+    return dry_run(lambda: (forward_work(o, s, SIMPLE), backward_work(x, None, o, s, SIMPLE)))
+
+
+def layer_launches(
+    layer: Layer, rows: int, step: Step, *, backward: bool = False, keeps_z: bool = False
+) -> list[Launch]:
+    """One pass of a layer with biases and stochastic depth, its parameters in x's type."""
+    present = Operands(
+        *(True, True, True, False, False, get_activation(layer.act).param_init is not None),
+        *(layer.out_width, layer.out_width, layer.normed, layer.normed, layer.scaled, layer.normed),
+    )
+    dtypes = tuple(layer.x_dtype if flag else None for flag in present)
+    o, s = example(layer, rows, Details(dtypes, eps=1e-6 if layer.normed else None), _META)
+    if not backward:
+        return dry_run(lambda: forward_work(o, s, step))
+    dy = o.x.new_empty((rows, o.out_width), dtype=output_dtype(o, s.dtype, layer.normed))
+    z = o.x.new_empty((rows, s.parts * o.hidden), dtype=s.dtype) if keeps_z else None
+    return dry_run(lambda: backward_work(dy, z, o, s, step))

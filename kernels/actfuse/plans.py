@@ -1,0 +1,160 @@
+"""The ways to run a layer: which paths apply to it, and with which tiles.
+
+`choice` picks among them. tests/kernels/test_compiled.py holds each candidate for the study's
+shapes to the tensor cores, the shared memory and the registers of its GPU.
+"""
+
+import functools
+import re
+from typing import NamedTuple
+
+import torch
+
+from actfuse.kernels.launch import Tiles, interpreter_rows, power_of_two
+
+PATHS = ("whole", "epilogue", "simple")
+WHOLE_FORWARD_WIDTH = 384
+WHOLE_BACKWARD_WIDTH = 192  # beyond it, dx no longer fits in registers beside z and its gradient
+
+
+class Layer(NamedTuple):
+    """All that the choice of a plan depends on, apart from the device."""
+
+    act: str
+    dtype: torch.dtype
+    x_dtype: torch.dtype
+    width: int
+    hidden: int
+    out_width: int  # 0 for linear_act
+    gated: bool = False
+    normed: bool = False
+    scaled: bool = False
+    transposed: bool = False
+
+    def __str__(self) -> str:
+        flags = [name for name in self._fields[6:] if getattr(self, name)]
+        types = f"{self.x_dtype}>{self.dtype}".replace("torch.", "")
+        return " ".join([f"{self.width}x{self.hidden}x{self.out_width}", types, *flags, self.act])
+
+
+_TILES = r":(\d+)x(\d+)x(\d+)w(\d+)s(\d+)"
+
+
+class Step(NamedTuple):
+    """How one pass runs. Backward on the whole-MLP path has two kernels, and so two tiles.
+
+    It is `whole` when h and dz go from the first to the second through transient buffers, and
+    `recompute` when the second makes them again.
+    """
+
+    path: str
+    tiles: tuple[Tiles, ...] = ()
+
+    def __str__(self) -> str:
+        return self.path + "".join(":{}x{}x{}w{}s{}".format(*tiles) for tiles in self.tiles)
+
+
+SIMPLE = Step("simple")
+
+
+class Plan(NamedTuple):
+    forward: Step
+    backward: Step
+
+    def __str__(self) -> str:
+        return f"{self.forward} {self.backward}"
+
+    @staticmethod
+    @functools.cache
+    def parse(text: str) -> "Plan":
+        """The inverse of `str`."""
+        forward = rf"simple|(whole|epilogue){_TILES}"
+        backward = rf"simple|epilogue{_TILES}|(whole|recompute)({_TILES}){{2}}"
+        if not re.fullmatch(f"({forward}) ({backward})", text):
+            raise ValueError(
+                f"path must be one of {', '.join(PATHS)} or a plan such as "
+                f"'whole:128x64x192w8s3 simple', found {text!r}"
+            )
+        steps = []
+        for word in text.split():
+            tiles = tuple(Tiles(*map(int, sizes)) for sizes in re.findall(_TILES, word))
+            steps.append(Step(word.partition(":")[0], tiles))
+        return Plan(*steps)
+
+
+def forward_paths(layer: Layer) -> list[str]:
+    """Those that apply, the most fused first."""
+    whole = layer.out_width > 0 and max(layer.width, layer.out_width) <= WHOLE_FORWARD_WIDTH
+    return list(PATHS if whole else PATHS[1:])
+
+
+def backward_paths(layer: Layer) -> list[str]:
+    """Those that apply. Any of them can follow any forward path."""
+    if layer.out_width == 0:
+        return ["simple"]
+    if max(layer.width, layer.out_width) > WHOLE_BACKWARD_WIDTH:
+        return ["epilogue", "simple"]
+    return ["whole", *([] if layer.gated or layer.scaled else ["recompute"]), "epilogue", "simple"]
+
+
+def _tiles(layer: Layer, arch: int) -> tuple[dict[str, list], dict[str, list]]:
+    """Forward's and backward's tiles by path, as (rows, hidden, width, warps, stages)."""
+    widest, parts = max(layer.width, layer.out_width), 2 if layer.gated else 1
+    if layer.dtype == torch.float32:  # multiplied without tensor cores, so small
+        product, rows = (32, 32, 16, 4, 2), (16, 16, 192, 4, 1)
+        backward = {"whole": [(rows, rows)], "recompute": [(rows, rows)], "epilogue": [(product,)]}
+        return {"whole": [(rows,)], "epilogue": [(product,)]}, backward
+    if arch != 90:
+        product, rows = (128, 64 // parts, 32, 4, 3), (64, 16, 0, 4, 2)
+        whole = (64, 32 // parts, 192, 4, 2) if widest <= 192 else (32, 16, 192, 4, 2)
+        backward = {"whole": [(rows, (32, 64, 0, 4, 3))], "epilogue": [(product,)]}
+        return {"whole": [(whole,)], "epilogue": [(product,)]}, backward
+
+    if widest <= 96:
+        whole = [(128, 64 // parts, 96, 8, 3), (64, 64 // parts, 96, 4, 3)]
+        by_rows = [(128, 64 // parts, 0, 8, 3), (64, 64 // parts, 0, 4, 2)]
+    elif widest <= 192:
+        whole = [(128, 64 // parts, 192, 8, 3), (64, 32, 192, 4, 3)]
+        by_rows = [(128, 32 // parts, 0, 8, 3), (64, 32 // parts, 0, 4, 2)]
+    else:
+        whole, by_rows = [(64, 32, 192, 4, 3)], []
+    by_hidden = [(64, 128, 0, 8, 4), (64, 64, 0, 4, 3)]
+    recompute = (64, 64, 0, 4, 3) if widest <= 96 else (32, 64, 0, 8, 2)
+    products = [(128, 128 // parts, 64, 8, 3), (64, 128 // parts, 64, 4, 3)]
+    wide = [(128, 256 // parts, 64, 8, 3)] if widest > 384 else []
+    forward = {"whole": [(t,) for t in whole], "epilogue": [(t,) for t in wide + products]}
+    return forward, {
+        "whole": list(zip(by_rows, by_hidden, strict=False)),
+        "recompute": [(t, recompute) for t in by_rows[:1]],
+        "epilogue": [(t,) for t in products],
+    }
+
+
+def candidates(layer: Layer, arch: int) -> tuple[list[Step], list[Step]]:
+    """The forward and backward steps worth timing on a GPU of compute capability arch / 10."""
+
+    def steps(paths: list[str], table: dict[str, list]) -> list[Step]:
+        fused = [(path, tiles) for path in paths for tiles in table.get(path, [])]
+        return [*(Step(path, tuple(Tiles(*t) for t in tiles)) for path, tiles in fused), SIMPLE]
+
+    forward, backward = _tiles(layer, arch)
+    return steps(forward_paths(layer), forward), steps(backward_paths(layer), backward)
+
+
+def interpreter_candidates(layer: Layer, rows: int) -> tuple[list[Step], list[Step]]:
+    """One step for each path, with tiles as large as pays: the interpreter's cost is by program."""
+    hidden = min(max(16, power_of_two(layer.hidden)), 512)
+    width = min(max(16, power_of_two(max(layer.width, layer.out_width))), 512)
+    tiles = Tiles(max(16, interpreter_rows(rows, max(hidden, width))), hidden, width, 4, 1)
+    forward = [Step(path, (tiles,)) for path in forward_paths(layer)[:-1]]
+    backward = [
+        Step(path, (tiles,) if path == "epilogue" else (tiles, tiles))
+        for path in backward_paths(layer)[:-1]
+    ]
+    return [*forward, SIMPLE], [*backward, SIMPLE]
+
+
+def first_plan(steps: tuple[list[Step], list[Step]], path: str) -> Plan:
+    """Each pass's first candidate on `path`, or on the next path that applies."""
+    allowed = PATHS[PATHS.index(path) :]
+    return Plan(*(next(step for step in side if step.path in allowed) for side in steps))
