@@ -13,7 +13,7 @@ from actfuse_training.augment.draws import per_image
 def grey(images: Tensor) -> Tensor:
     """(N, 1, H, W) luma, with torchvision's weights."""
     red, green, blue = images.split(1, dim=1)
-    return (red * 0.2989).add(green, alpha=0.587).add(blue, alpha=0.114)
+    return (red * 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
 def image_mean(images: Tensor) -> Tensor:
@@ -22,11 +22,11 @@ def image_mean(images: Tensor) -> Tensor:
 
 def blend(images: Tensor, other: Tensor, factor: Tensor) -> Tensor:
     """`other` at factor 0, exactly `images` at 1, and away from `other` beyond."""
-    return torch.lerp(other, images, per_image(factor)).clamp(0, 255)
+    return torch.lerp(other, images, per_image(factor)).clamp_(0, 255)
 
 
 def brightness(images: Tensor, factor: Tensor) -> Tensor:
-    return (images * per_image(factor)).clamp(0, 255)
+    return (images * per_image(factor)).clamp_(0, 255)
 
 
 def contrast(images: Tensor, factor: Tensor) -> Tensor:
@@ -50,8 +50,8 @@ def hue(images: Tensor, turns: Tensor) -> Tensor:
     angle = scaled_hue / (6 * chroma).clamp(min=1e-12) + per_image(turns)
     # A channel is highest within a sixth of a turn of its own hue, and lowest beyond a third.
     offset = angle - torch.arange(3, device=images.device)[:, None, None] / 3
-    distance = (offset - offset.round()).abs()
-    return torch.addcmul(high, chroma, (1 - 6 * distance).clamp(-1, 0))
+    distance = (offset - offset.round()).abs_()
+    return torch.addcmul(high, chroma, distance.mul_(-6).add_(1).clamp_(-1, 0))
 
 
 def solarise(images: Tensor, threshold: Tensor) -> Tensor:

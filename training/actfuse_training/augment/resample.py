@@ -83,7 +83,7 @@ class ResizedCrop(nn.Module):
         windows = self.weights.unfold(3, self.size, 1).transpose(2, 3)
         vertical = windows[0][box.height, self.size - box.top]
         horizontal = windows[flip.long(), box.width, self.size - box.left]
-        return _separable(images, vertical, horizontal).clamp(0, 255)
+        return _separable(images, vertical, horizontal).clamp_(0, 255)
 
 
 class GaussianBlur(nn.Module):

@@ -59,7 +59,11 @@ def decode_file(path: str, size: int) -> np.ndarray:
         # A camera's MPO file is a JPEG followed by previews or depth maps.
         if image.format != "MPO" and (frames := getattr(image, "n_frames", 1)) > 1:
             raise ValueError(f"it has {frames} frames: a 3-D stack or an animation, not one image")
-        image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster at a smaller scale
+        # A large JPEG decodes faster at a smaller scale. Its size is then rounded up, which would
+        # move the centre unless the true extent is cut out.
+        draft = image.draft(None, (4 * size, 4 * size))
+        if draft and draft[1][2:] != image.size:
+            image = image.resize(image.size, Image.Resampling.BICUBIC, box=draft[1])
         ImageOps.exif_transpose(image, in_place=True)
         return _square(image, size)
 

@@ -1,0 +1,145 @@
+import os
+import re
+import shutil
+import unicodedata
+
+import pytest
+
+from actfuse_training.data import DataError, load_dataset
+
+TRAIN = {"train/cat/1.png": 100, "train/dog/1.png": 200}
+
+
+@pytest.mark.parametrize("name", ["val", "valid", "Validation", "test", "TEST"])
+def test_a_lone_held_out_split_is_the_test_split(name, make_tree, contents):
+    data = load_dataset(make_tree(TRAIN | {f"{name}/dog/1.png": 201}))
+    assert data.val is None
+    assert contents(data, data.test) == [("dog", 201)]  # and keeps its label with cat absent
+
+
+def test_val_beside_test_is_a_validation_split(pets, make_tree, contents):
+    data = load_dataset(make_tree({"val/dog/1.png": 202}))
+    assert contents(data, data.val) == [("dog", 202)]
+    assert contents(data, data.test) == [("cat", 101), ("dog", 201)]
+
+
+def test_a_class_absent_from_train_shifts_no_label(pets, make_tree, contents, capsys):
+    data = load_dataset(make_tree({"test/ant/1.png": 70}))
+    assert contents(data, data.train) == [("cat", 100), ("dog", 200)]
+    assert contents(data, data.test) == [("ant", 70), ("cat", 101), ("dog", 201)]
+    assert "no training images for 'ant'" in capsys.readouterr().err
+
+
+def test_an_unlabelled_test_folder_is_skipped(make_tree, contents, capsys):
+    data = load_dataset(make_tree(TRAIN | {"val/cat/1.png": 102, "test/1.png": 9}))
+    assert contents(data, data.test) == [("cat", 102)]
+    assert "test: it has no images in class folders" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("above", ["", "train/"])
+def test_without_a_test_split_a_fixed_fifth_of_each_class_is_held_out(above, make_tree, contents):
+    sizes = {"a": range(100, 130), "b": range(130, 140), "c": range(140, 142), "d": [150]}
+    levels = {f"{above}{name}/{i}.png": i for name, members in sizes.items() for i in members}
+    data = load_dataset(make_tree(levels))
+    assert data.test.labels.tolist() == [0] * 6 + [1] * 2 + [2]
+    everything = sorted(contents(data, data.train) + contents(data, data.test))
+    assert everything == [(name, i) for name, members in sizes.items() for i in members]
+    assert load_dataset(make_tree(levels, root="moved")).fingerprint == data.fingerprint
+
+
+def test_train_can_be_a_class(make_tree):
+    root = make_tree({f"{name}/{i}.png": 99 for name in ("bus", "train") for i in range(2)})
+    assert load_dataset(root).classes == ("bus", "train")
+
+
+def test_clutter_and_spelling_change_nothing(make_tree, capsys):
+    cafe = "café [b]au lait"
+    clean = {f"train/{cafe}/a.png": 100, "train/tea/a.png": 200, f"test/{cafe}/a.png": 101}
+    messy = {
+        f"Train/{cafe}/día 1/A b.PNG": 100,
+        "Train/tea/a.BMP": 200,
+        f"test/{unicodedata.normalize('NFD', cafe)}/a.png": 101,
+        "Train/.ipynb_checkpoints/a.png": 1,
+        "Train/tea/@eaDir/a.png": 2,
+        "__MACOSX/Train/a.png": 3,
+        "preview.png": 4,
+    }
+    root = make_tree(messy, root="my photos")
+    (root / "test/tea").mkdir()
+    for name in (".DS_Store", "tea/._a.jpg", "tea/Thumbs.db", "tea/notes.txt"):
+        (root / "Train" / name).write_bytes(b"junk")
+    assert load_dataset(root).fingerprint == load_dataset(make_tree(clean)).fingerprint
+    assert re.search(r"skipped 1 file.*notes\.txt", capsys.readouterr().err)
+
+
+def test_a_name_that_is_not_utf8_stays_printable(pets):
+    shutil.copytree(pets / "train/cat", pets / "train" / os.fsdecode(b"\xe9t\xe9"))
+    assert load_dataset(pets).classes[0].encode() == rb"\xe9t\xe9"
+
+
+@pytest.mark.parametrize(("side", "size"), [(28, 32), (64, 64), (300, 64)])
+def test_the_default_size_suits_the_models(side, size, make_tree):
+    root = make_tree(TRAIN | {"test/cat/1.png": 9}, size=(side, side + 5))
+    assert load_dataset(root).train.images.shape == (2, 3, size, size)
+    assert load_dataset(root, img_size=16).img_size == 16
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["1.png"], "has no class folders"),
+        (["train/1.png", "test/1.png"], "has no class folders"),
+        (["only/a/1.png", "only/b/1.png"], "one class to train on, 'only'"),
+        (["a/1.png", "b/1.png"], "leaves none to test on"),
+        (["val/a/1.png", "test/a/1.png"], "no train folder"),
+        ([*TRAIN, "val/cat/1.png", "valid/cat/1.png"], "could each be the val split"),
+        ([*TRAIN, "eval/cat/1.png"], "eval could be a split or a class"),
+        ([*TRAIN, "test/cat/1.png", "test/2.png"], r"2\.png has no class"),
+        ([*TRAIN, "test/Cat/1.png"], "is 'Cat' in test the class 'cat' in train"),
+        ([*TRAIN, "val/images/1.png"], "no class in val, such as 'images', is in train"),
+        ([*TRAIN, "train/cat/" + "d/" * 17 + "1.png"], "over 16 folders deep"),
+    ],
+)
+def test_an_unclear_layout_is_refused(names, message, make_tree):
+    with pytest.raises(DataError, match=message):
+        load_dataset(make_tree(dict.fromkeys(names, 99)))
+
+
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_an_empty_class_is_named(split, pets):
+    (pets / split / "eel").mkdir()
+    with pytest.raises(DataError, match=r"eel.* has no images"):
+        load_dataset(pets)
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "cause"),
+    [
+        ("empty.jpg", lambda path, png: path.touch(), "damaged or not an image"),
+        ("cut.png", lambda path, png: path.write_bytes(png[:50]), "truncated"),
+        ("phone.HEIC", lambda path, png: path.touch(), "convert this format"),
+        ("link.png", lambda path, png: path.symlink_to("gone.png"), "No such file"),
+        ("link", lambda path, png: path.symlink_to("gone"), "broken link"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(name, write, cause, pets):
+    path = pets / "test/dog" / name
+    write(path, (pets / "test/dog/1.png").read_bytes())
+    with pytest.raises(DataError, match=f"{re.escape(str(path))}: .*{cause}"):
+        load_dataset(pets)
+
+
+@pytest.mark.parametrize(
+    ("given", "size", "message"),
+    [
+        ("cifar-10", None, "neither an existing path nor one of digits, cifar10"),
+        ("", None, "neither an existing path"),
+        (__file__, None, "neither a folder nor a .npz"),
+        ("chestmnist", None, "multi-label"),
+        ("organmnist3d", None, "3-D"),
+        ("digits", 30, "multiple of 4 from 8 to 128"),
+    ],
+)
+def test_a_wrong_request_is_refused(given, size, message):
+    with pytest.raises(DataError, match=message):
+        load_dataset(given, img_size=size)
