@@ -48,8 +48,9 @@ def test_without_a_test_split_a_fixed_fifth_of_each_class_is_held_out(above, mak
 
 
 def test_train_can_be_a_class(make_tree):
-    root = make_tree({f"{name}/{i}.png": 99 for name in ("bus", "train") for i in range(2)})
-    assert load_dataset(root).classes == ("bus", "train")
+    names = ("bus", "test tube", "train")
+    root = make_tree({f"{name}/{i}.png": 99 for name in names for i in range(2)})
+    assert load_dataset(root).classes == names
 
 
 def test_clutter_and_spelling_change_nothing(make_tree, capsys):
@@ -94,6 +95,7 @@ def test_the_default_size_suits_the_models(side, size, make_tree):
         (["val/a/1.png", "test/a/1.png"], "no train folder"),
         ([*TRAIN, "val/cat/1.png", "valid/cat/1.png"], "could each be the val split"),
         ([*TRAIN, "eval/cat/1.png"], "eval could be a split or a class"),
+        (["seg_train/a/1.png", "TestSet/a/1.png"], "could be splits or classes"),
         ([*TRAIN, "test/cat/1.png", "test/2.png"], r"2\.png has no class"),
         ([*TRAIN, "test/Cat/1.png"], "is 'Cat' in test the class 'cat' in train"),
         ([*TRAIN, "val/images/1.png"], "no class in val, such as 'images', is in train"),

@@ -1,6 +1,7 @@
 """Image folders: a folder per class, with or without split folders above them."""
 
 import os
+import re
 import unicodedata
 from itertools import compress
 from pathlib import Path
@@ -50,6 +51,21 @@ def _classes(folders: list[str], scanner: Scanner, *, allow_empty: bool = False)
     return classes
 
 
+def _refuse_splits_as_classes(folders: list[str]) -> None:
+    """Read as classes, `seg_train/` and `seg_test/` would train without a word, on nonsense."""
+    suspects = {}
+    for folder in folders:
+        name = os.path.basename(folder).lower()
+        word = re.search("|".join(SPLIT_NAMES), name)
+        if word and Scanner().children(folder)[0]:
+            suspects[SPLIT_NAMES[word[0]]] = folder
+    if "train" in suspects and len(suspects) > 1:
+        raise DataError(
+            f"{' and '.join(suspects.values())} could be splits or classes: "
+            "name splits train, val and test, or move the class folders into a folder named train"
+        )
+
+
 def _scan(root: str, scanner: Scanner) -> dict[str, Classes]:
     """The classes of each labelled split. Data without split folders is all `train`."""
     folders, loose = scanner.children(root)
@@ -62,6 +78,7 @@ def _scan(root: str, scanner: Scanner) -> dict[str, Classes]:
     inside = {folder: scanner.children(folder) for folder in named}
     # `train` beside `bus` and `car`, with images directly in it, is a class.
     if not named or (len(named) == 1 and others and not inside[named[0]][0]):
+        _refuse_splits_as_classes(folders)
         return {"train": _classes(folders, scanner)}
 
     places: dict[str, str] = {}
