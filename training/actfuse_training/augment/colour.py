@@ -13,7 +13,7 @@ from actfuse_training.augment.draws import per_image
 def grey(images: Tensor) -> Tensor:
     """(N, 1, H, W) luma, with torchvision's weights."""
     red, green, blue = images.split(1, dim=1)
-    return (red * 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+    return (red * 0.2989).add(green, alpha=0.587).add(blue, alpha=0.114)
 
 
 def image_mean(images: Tensor) -> Tensor:
