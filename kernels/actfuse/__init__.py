@@ -3,6 +3,7 @@
 from actfuse import reference
 from actfuse.activations import list_activations
 from actfuse.choice import chosen_plans, force_path
+from actfuse.fusing import fuse
 from actfuse.kernels.launch import backend
 from actfuse.modules import ActivationLayer, FusedMlp
 from actfuse.ops import bias_act, linear_act, mlp, norm_mlp
@@ -14,6 +15,7 @@ __all__ = [
     "bias_act",
     "chosen_plans",
     "force_path",
+    "fuse",
     "linear_act",
     "list_activations",
     "mlp",

@@ -1,0 +1,234 @@
+"""Reads an activation out of a trace, as a formula that keeps its constants and its kinks."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+
+from actfuse.activations import get_activation, list_activations
+from actfuse.fusing.layers import child, joined, tensor_at
+from actfuse.fusing.tracing import Unfusable, trace
+from actfuse.fusing.verify import same_activation
+from actfuse.modules import ActivationLayer
+
+_MAX_TEXT = 4000  # shared values are written out at each use, so a text can double at each step
+
+
+class Expression(NamedTuple):
+    text: str
+    param: str | None = None  # the path of the tensor that `a` stands for
+    bypassed: tuple[str, ...] = ()  # the modules that the text replaces
+
+    def is_activation(self, owner: nn.Module) -> bool:
+        """A bare scale or shift, such as LayerScale, is elementwise too, but marks no MLP."""
+        declared = any(type(child(owner, path)) is ActivationLayer for path in self.bypassed)
+        return declared or bool(re.search(r"\w\(|\^|\bx\b.*\bx\b", self.text))
+
+
+def _clamp(u: str, min: Any = None, max: Any = None) -> str:
+    u = u if min is None else f"where({u} < {min}, {min}, {u})"
+    return u if max is None else f"where({u} > {max}, {max}, {u})"
+
+
+def _extreme(name: str) -> Callable[..., str]:
+    def text(u: str, other: Any) -> str:  # PyTorch splits the gradient at a tie
+        return f"where({u} == {_operand(other)}, ({u} + {other}) / 2, {name}({u}, {other}))"
+
+    return text
+
+
+def _operand(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError("a dimension, where a tensor would make it elementwise")
+    return value
+
+
+def _softplus(u: str, beta: float = 1.0, threshold: float = 20.0) -> str:
+    smooth = f"softplus({u})" if beta == 1 else f"softplus({beta} * {u}) / {beta}"
+    # From 20 on, the two branches agree to 2e-9.
+    return smooth if threshold >= 20 else f"where({beta} * {u} > {threshold}, {u}, {smooth})"
+
+
+def _elu(u: str, alpha: float = 1.0, scale: float = 1.0) -> str:
+    return f"where({u} > 0, {u}, {alpha} * expm1({u} / {scale}))"
+
+
+_SAME_NAME = (
+    *("relu", "selu", "silu", "mish", "tanh", "sigmoid"),
+    *("exp", "expm1", "log", "log1p", "sqrt", "abs", "sin", "cos", "atan", "erf"),
+)
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "div": "/", "pow": "^"}
+_OPERATORS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+
+# Keyed by the name of a function of torch, torch.nn.functional or operator, or of a tensor method.
+_TEXTS: dict[str, Callable[..., str]] = {
+    **{name: lambda u, name=name: f"{name}({u})" for name in _SAME_NAME},
+    **{name: lambda u, v, sign=sign: f"{u} {sign} {v}" for name, sign in _OPERATORS.items()},
+    **dict.fromkeys(("clamp", "clip"), _clamp),
+    **dict.fromkeys(("max", "maximum"), _extreme("max")),
+    **dict.fromkeys(("min", "minimum"), _extreme("min")),
+    "neg": lambda u: f"-{u}",
+    "square": lambda u: f"{u}^2",
+    "rsqrt": lambda u: f"1 / sqrt({u})",
+    "where": lambda test, u, v: f"where({test[1:-1]}, {u}, {v})",
+    "gelu": lambda u, approximate="none": f"gelu{'' if approximate == 'none' else '_tanh'}({u})",
+    "leaky_relu": lambda u, negative_slope=0.01: f"where({u} > 0, {u}, {negative_slope} * {u})",
+    "prelu": lambda u, weight: f"prelu({u})",
+    "elu": lambda u, alpha=1.0: _elu(u, alpha),
+    "celu": lambda u, alpha=1.0: _elu(u, alpha, alpha),
+    "softplus": _softplus,
+    "log_sigmoid": lambda u: f"-softplus(-{u})",
+    "softsign": lambda u: f"{u} / (1 + abs({u}))",
+    "tanhshrink": lambda u: f"{u} - tanh({u})",
+    "hardtanh": lambda u, min_val=-1.0, max_val=1.0: f"min(max({u}, {min_val}), {max_val})",
+    "relu6": lambda u: f"min(relu({u}), 6)",
+    "hardsigmoid": lambda u: f"min(relu({u} + 3), 6) / 6",
+    "hardswish": lambda u: f"{u} * min(relu({u} + 3), 6) / 6",
+}
+_IN_PLACE = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
+
+
+def operation(node: fx.Node) -> str:
+    """The name of the PyTorch function or tensor method that `node` calls, or ""."""
+    if node.op == "call_method":
+        return str(node.target)
+    home = (getattr(node.target, "__module__", "") or "").partition(".")[0]
+    ours = node.op == "call_function" and home in ("torch", "_operator")
+    return getattr(node.target, "__name__", "") if ours else ""
+
+
+def read_activation(owner: nn.Module, source: fx.Node) -> tuple[Expression, list[fx.Node]] | None:
+    """The longest elementwise function of `source` that lets no other value out, and its nodes."""
+    known = {source: Expression("x")}
+    best = None
+    for node in source.graph.nodes:
+        if any(arg in known for arg in node.all_input_nodes):
+            expression = _read_node(owner, node, known)
+            if expression is None or len(expression.text) > _MAX_TEXT:
+                break
+            closed = all(user in known or user is node for done in known for user in done.users)
+            closed = closed and all(done.users for done in known)
+            known[node] = expression
+            if closed and operation(node) not in ("lt", "le", "gt", "ge"):
+                best = expression, list(known)[1:]
+    return best
+
+
+def name_for(text: str) -> str:
+    """What the ops take for `text`: the name of a built-in wherever it is one."""
+    direct = re.fullmatch(r"\(*(\w+)\(x\)+", text)
+    if direct and direct[1] in list_activations():
+        return direct[1]
+    try:
+        found = get_activation(text)
+    except ValueError as error:
+        problem = str(error).partition(", at character")[0]
+        raise Unfusable(f"its activation does not fit in a formula ({problem})") from error
+    same = [name for name in list_activations() if get_activation(name).kernel is found.kernel]
+    return same[0] if same else found.name
+
+
+def _read_node(
+    owner: nn.Module, node: fx.Node, known: dict[fx.Node, Expression]
+) -> Expression | None:
+    operands = dict(known)
+    for arg in node.all_input_nodes:
+        if arg.op == "get_attr" and tensor_at(owner, str(arg.target)).dim() <= 1:
+            operands[arg] = Expression("a", str(arg.target))
+        elif arg not in known:
+            return None
+    parts = [operands[arg] for arg in node.all_input_nodes]
+    if node.op == "call_module":
+        inner = read_module(child(owner, str(node.target)))
+        if inner is None or len(node.args) != 1 or node.kwargs:
+            return None
+        path, in_place = str(node.target), inner[1]
+        text = re.sub(r"\bx\b", parts[0].text, inner[0].text)
+        param = inner[0].param and joined(path, inner[0].param)
+        parts.append(Expression("", param, tuple(joined(path, p) for p in inner[0].bypassed)))
+    else:
+        text, in_place = _call_text(owner, node, operands), _is_in_place(node)
+    params = {part.param for part in parts} - {None}
+    if not text or len(params) > 1 or (in_place and _is_read_later(node)):
+        return None
+    bypassed = tuple(dict.fromkeys(path for part in parts for path in part.bypassed))
+    return Expression(text, next(iter(params), None), bypassed)
+
+
+def _is_in_place(node: fx.Node) -> bool:
+    name = operation(node)
+    return name in _IN_PLACE or name.endswith("_") or bool(node.kwargs.get("inplace"))
+
+
+def _is_read_later(node: fx.Node) -> bool:
+    """Whether the overwritten tensor is a parameter, or is used again under an older name."""
+    target: Any = node.args[0]
+    while True:
+        if target.op == "get_attr" or any(user > node for user in target.users):
+            return True
+        earlier = target.args[0] if target.args else None
+        if not (isinstance(earlier, fx.Node) and _is_in_place(target)):
+            return False
+        target = earlier
+
+
+def _call_text(owner: nn.Module, node: fx.Node, operands: dict[fx.Node, Expression]) -> str:
+    name = _IN_PLACE.get(operation(node), operation(node).removesuffix("_"))
+    if name not in _TEXTS or (name == "where" and node.op == "call_method"):
+        return ""
+    if name == "prelu":  # a weight for each channel applies to axis 1, not to the last
+        weight = node.all_input_nodes[-1]
+        if weight.op != "get_attr" or tensor_at(owner, str(weight.target)).numel() != 1:
+            return ""
+    kwargs = {key: value for key, value in node.kwargs.items() if key != "inplace"}
+    for value in (*node.args, *kwargs.values()):
+        finite = type(value) in (int, float) and math.isfinite(value)  # type: ignore[arg-type]
+        if not (finite or isinstance(value, fx.Node | str | None)):
+            return ""
+    args, named = fx.map_arg((node.args, kwargs), lambda arg: operands[arg].text)
+    if name == "pow" and not isinstance(args[0], str):
+        args = (f"({args[0]})", *args[1:])
+    try:
+        return f"({_TEXTS[name](*args, **named)})"
+    except TypeError:  # an argument that changes the function: alpha, rounding_mode, out
+        return ""
+
+
+def read_module(module: nn.Module) -> tuple[Expression, bool] | None:
+    """If `module` is an elementwise function: its formula, and whether it works in place."""
+    if type(module) is nn.Identity:
+        return Expression("x", None, ("",)), False
+    if type(module) is ActivationLayer:
+        name = module.name
+        text = f"{name}(x)" if name in list_activations() else name.partition(";")[0]
+        return Expression(f"({text})", None if module.weight is None else "weight", ("",)), False
+    if isinstance(module, nn.Dropout) or any(p.dim() > 1 for p in module.parameters()):
+        return None
+    try:
+        graphs = trace(module, "forward")
+        source, *_, output = graphs[False].nodes
+        found = graphs[True] is graphs[False] and read_activation(module, source)
+        calls = [node for node in graphs[False].nodes if node.op.startswith("call")]
+        if not found or found[1] != calls or output.args != (calls[-1],):
+            return None
+        expression = found[0]._replace(bypassed=("", *found[0].bypassed))
+        if not expression.is_activation(module):
+            return None
+        if not same_activation(module, name_for(expression.text), expression.param):
+            return None
+    except Unfusable:
+        return None
+    writes = any(_is_in_place(node) or node.op == "call_module" for node in source.users)
+    return expression, writes
+
+
+def suggests_mlp(value: Any) -> bool:
+    """Whether an attribute of a module suggests that the module is an MLP."""
+    if isinstance(value, nn.Module):
+        found = read_module(value)
+        return found is not None and found[0].is_activation(value)
+    builtin = callable(value) and getattr(value, "__name__", "") in _TEXTS
+    return builtin and not isinstance(value, torch.Tensor)

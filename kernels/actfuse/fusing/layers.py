@@ -1,0 +1,146 @@
+"""What can be said of one module without running it. Fused forwards ask these on every call."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import BuiltinFunctionType, CodeType, FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn.modules import module as _globals
+
+# torch.export shows ordinary tensors as the last two. Any other subclass (quantised, sharded,
+# lazy) has arithmetic of its own.
+_PLAIN_TENSORS = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+_SETTINGS = (bool, int, float, str, type(None), FunctionType, BuiltinFunctionType)
+
+
+def child(module: Any, path: str) -> Any:
+    """The submodule at a dotted path, `module` itself for "", or None if there is none."""
+    for name in path.split(".") if path else ():
+        module = None if module is None else module._modules.get(name)
+    return module
+
+
+def tensor_at(module: nn.Module, path: str) -> Tensor:
+    parent, _, name = path.rpartition(".")
+    return getattr(child(module, parent), name)
+
+
+def joined(*paths: str) -> str:
+    return ".".join(path for path in paths if path)
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    """The class that `module` had before it was fused."""
+    return getattr(type(module), "_unfused", type(module))
+
+
+def hooked(module: nn.Module) -> bool:
+    """Whether calling `module` does more than run its class's `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def globally_hooked() -> bool:
+    return bool(
+        _globals._global_forward_hooks
+        or _globals._global_forward_pre_hooks
+        or _globals._global_backward_hooks
+        or _globals._global_backward_pre_hooks
+    )
+
+
+def is_plain(tensor: Any) -> bool:
+    return type(tensor) in _PLAIN_TENSORS and not tensor.is_nested and not tensor.is_sparse
+
+
+def has_plain_weights(layer: Any) -> bool:
+    weight, bias = layer.weight, layer.bias
+    return is_plain(weight) and weight.is_floating_point() and (bias is None or is_plain(bias))
+
+
+def passes_through(module: Any) -> bool:
+    """Whether `module` returns its input as things stand."""
+    kind = type(module)
+    idle = kind is nn.Identity or (kind is nn.Dropout and (module.p == 0 or not module.training))
+    return idle and not hooked(module)
+
+
+def looks_linear(module: nn.Module) -> bool:
+    """A Linear, or what may stand in for one: a transposed, quantised or wrapped layer."""
+    if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+        return False
+    if hasattr(module, "in_features") and hasattr(module, "out_features"):
+        return True
+    weight = module._parameters.get("weight")
+    if weight is not None:
+        pointwise = weight.dim() >= 2 and all(size == 1 for size in weight.shape[2:])
+        return pointwise and not isinstance(module, nn.Embedding)
+    return any(isinstance(part, nn.Linear) for part in module.children())
+
+
+@functools.cache
+def methods_run_by(cls: type, method: str) -> dict[str, Callable[..., Any]]:
+    """`method` and the methods of `cls` that it can reach, nearest first."""
+    found = {method: getattr(cls, method)}
+    queue = [method]
+    for name in queue:
+        for other in _names(inspect.unwrap(found[name])):
+            function = inspect.getattr_static(cls, other, None)
+            if (
+                inspect.isfunction(function)
+                and other not in found
+                and not hasattr(nn.Module, other)
+            ):
+                found[other] = function
+                queue.append(other)
+    return found
+
+
+def names_used_by(cls: type, method: str) -> list[str]:
+    """The attribute and global names in the code that `method` can reach."""
+    functions = methods_run_by(cls, method).values()
+    return list(dict.fromkeys(name for f in functions for name in _names(inspect.unwrap(f))))
+
+
+def _names(function: Any) -> list[str]:
+    code = function if isinstance(function, CodeType) else getattr(function, "__code__", None)
+    if code is None:
+        return []
+    inner = [const for const in code.co_consts if isinstance(const, CodeType)]
+    return [*code.co_names, *(name for const in inner for name in _names(const))]
+
+
+def settings_read_by(module: nn.Module, method: str) -> tuple[tuple[str, Any], ...]:
+    """The plain attributes that a trace of `method` may have frozen, with their values."""
+    values = vars(module)
+    return tuple(
+        (name, values[name])
+        for name in names_used_by(original_class(module), method)
+        if name != "training" and name in values and type(values[name]) in _SETTINGS
+    )
+
+
+def bare_copy(module: nn.Module, training: bool) -> Any:
+    """An unfused twin with no hooks. It shares tensors and children, but none of its containers."""
+    twin = object.__new__(original_class(module))
+    for name, value in vars(module).items():
+        if isinstance(value, list | set | dict) and type(value).__module__ in _CONTAINERS:
+            value = type(value)() if name.startswith("_") and "_hooks" in name else value.copy()
+        elif inspect.ismethod(value) and value.__self__ is module:
+            value = value.__func__.__get__(twin)
+        if name not in ("forward", "_compiled_call_impl"):
+            vars(twin)[name] = value
+    vars(twin)["training"] = training
+    return twin
+
+
+_CONTAINERS = ("builtins", "collections")

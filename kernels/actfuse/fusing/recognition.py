@@ -1,0 +1,164 @@
+"""Walks a model and says which of its modules hold MLPs. It changes nothing."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import torch
+from torch import fx, nn
+
+from actfuse.fusing.elementwise import suggests_mlp
+from actfuse.fusing.fused import Fused, Programs
+from actfuse.fusing.layers import (
+    child,
+    globally_hooked,
+    hooked,
+    joined,
+    looks_linear,
+    methods_run_by,
+    names_used_by,
+    original_class,
+)
+from actfuse.fusing.matching import Match, as_linear, build_program, find_matches
+from actfuse.fusing.program import Linear, Mlp
+from actfuse.fusing.tracing import Unfusable, trace
+from actfuse.fusing.verify import check_program
+from actfuse.modules import FusedMlp
+
+
+@dataclass
+class Recognised:
+    """What one module holds."""
+
+    module: nn.Module
+    programs: Programs = field(default_factory=dict)
+    matches: list[Match] = field(default_factory=list)  # as in eval mode
+    reasons: dict[str, str] = field(default_factory=dict)  # by first layer, or "" for the module
+    inlined: list[str] = field(default_factory=list)  # children whose code the programs contain
+
+    def name_of(self, name: str, first: str) -> str:
+        """An MLP goes by its module's name, unless that holds several."""
+        return name if len(self.matches) + len(self.reasons) == 1 else joined(name, first)
+
+
+def is_built_fused(module: nn.Module) -> bool:
+    return isinstance(module, FusedMlp) and not isinstance(module, Fused)
+
+
+def recognise(model: nn.Module) -> Iterator[tuple[str, Recognised]]:
+    """Each module that holds an MLP, or that seems to, once and with its name."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, found {type(model).__name__}")
+    modules = list(model.named_modules())
+    results: dict[nn.Module, Recognised] = {}
+    for _, module in reversed(modules):  # children first: a parent may join two of them
+        results[module] = _recognise(module, results)
+    absorbed = {child(r.module, path) for r in results.values() for path in r.inlined}
+    for name, module in modules:
+        found = results[module]
+        if module not in absorbed and (found.matches or found.reasons):
+            yield name, found
+
+
+def _recognise(module: nn.Module, known: dict[nn.Module, Recognised]) -> Recognised:
+    found = Recognised(module)
+    if is_built_fused(module):
+        first, last = Linear("fc1", nn.Linear, False), Linear("fc2", nn.Linear, False)
+        arguments = module.arguments()  # type: ignore[operator]
+        param = None if arguments["param"] is None else "act.weight"
+        mlp = Mlp(first, arguments["act"], param, half=0 if arguments["gated"] else None, last=last)
+        found.matches.append(Match(mlp, [], (), "fc2"))
+        return found
+    if isinstance(module, nn.ModuleList | nn.ModuleDict | fx.GraphModule | torch.jit.ScriptModule):
+        return found
+    lists = [name for name, part in module.named_children() if type(part) is nn.ModuleList]
+    paths = [name for name, part in module._modules.items() if part is not None]
+    paths += [joined(name, key) for name in lists for key in child(module, name)._modules]
+    layers = [path for path in paths if _is_layer(child(module, path), known)]
+    lists = [name for name in lists if any(path.startswith(name + ".") for path in layers)]
+    if split := _split_mlp(module, known):
+        _try_methods(found, split, [*lists, *split])
+        if any(match.mlp.last and match.mlp.first.path.count(".") for match in found.matches):
+            return found
+        found = Recognised(module)
+    if layers:
+        problem = _try_methods(found, layers, lists)
+        if problem and not found.matches and not found.reasons and _seems_mlp(module, layers):
+            found.reasons[""] = problem
+    return found
+
+
+def _is_layer(part: nn.Module | None, known: dict[nn.Module, Recognised]) -> bool:
+    return part is not None and looks_linear(part) and not (part in known and known[part].matches)
+
+
+def _split_mlp(module: nn.Module, known: dict[nn.Module, Recognised]) -> list[str]:
+    """Two children that may be the ends of one MLP, as BERT's `intermediate` and `output` are."""
+    parts = [(name, part) for name, part in module.named_children() if not hooked(part)]
+    for (name, part), (next_name, next_part) in pairwise(parts):
+        front, back = known.get(part), known.get(next_part)
+        if front and back and len(front.matches) == 1 and not back.matches:
+            match = front.matches[0]
+            closing = any(as_linear(next_part, key) for key, _ in next_part.named_children())
+            if match.follower is None and not front.inlined and closing:
+                return [name, next_name]
+    return []
+
+
+def _try_methods(found: Recognised, layers: Collection[str], inlined: list[str]) -> str | None:
+    """Adds `forward`, or else the methods under it that use `layers`. Returns the last problem."""
+    cls, problem = original_class(found.module), None
+    roots = {path.partition(".")[0] for path in layers}
+    done: set[str] = set()
+    for method in methods_run_by(cls, "forward"):
+        if method in done or (method != "forward" and roots.isdisjoint(names_used_by(cls, method))):
+            continue
+        try:
+            _add_method(found, method, inlined)
+            done.update(methods_run_by(cls, method))
+        except Unfusable as error:
+            problem = str(error)
+    return problem
+
+
+def _add_method(found: Recognised, method: str, inlined: list[str]) -> None:
+    module = found.module
+    if method in vars(module):
+        raise Unfusable(f"its {method} has been replaced on the instance")
+    if globally_hooked():
+        raise Unfusable("every module has hooks")
+    graphs = trace(module, method, inlined)
+    matches, reasons = find_matches(module, graphs[False])
+    if matches:
+        by_mode = {False: matches}
+        if graphs[True] is not graphs[False]:
+            if any(type(child(module, path)) is not nn.ModuleList for path in inlined):
+                raise Unfusable("its parts may be in different modes")
+            by_mode[True] = find_matches(module, graphs[True])[0]
+        if any(len(others) != len(matches) for others in by_mode.values()):
+            raise Unfusable(f"{method} is another function in training mode")
+        programs = {
+            mode: build_program(module, method, graphs[mode], by_mode[mode], inlined)
+            for mode in by_mode
+        }
+        # A Sequential needs no probe, and may be a whole network that takes other inputs.
+        if getattr(original_class(module), method) is not nn.Sequential.forward:
+            for mode, program in programs.items():
+                try:
+                    check_program(module, method, program, mode)
+                except Unfusable as error:
+                    found.reasons |= {match.mlp.first.path: str(error) for match in matches}
+                    raise
+        found.programs[method] = programs[False], programs.get(True, programs[False])
+        found.matches += matches
+        found.inlined = inlined
+    found.reasons |= reasons
+    for match in found.matches:
+        found.reasons.pop(match.mlp.first.path, None)
+
+
+def _seems_mlp(module: nn.Module, layers: list[str]) -> bool:
+    used = names_used_by(original_class(module), "forward")
+    attributes = [*module.children(), *vars(module).values()]
+    named = {"relu", "gelu", "silu", "mish"}.intersection(used)
+    return len(layers) >= 2 and bool(named or any(map(suggests_mlp, attributes)))

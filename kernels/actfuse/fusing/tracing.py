@@ -1,0 +1,225 @@
+"""Records what one method of a module does to its arguments, without touching the module.
+
+The method runs on a twin whose tensors are `torch.fx` proxies and whose children only note their
+calls. Unlike `torch.fx.symbolic_trace`, this patches nothing globally, and it refuses a method whose
+trace would not tell the whole story.
+"""
+
+import inspect
+import operator
+import random
+import sys
+import weakref
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+
+from actfuse.fusing.layers import bare_copy, joined, methods_run_by, names_used_by, original_class
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+
+class Unfusable(Exception):
+    """Its text is the reason that the report gives."""
+
+
+def trace(module: nn.Module, method: str, inlined: Collection[str] = ()) -> dict[bool, fx.Graph]:
+    """The graph of `method` in training mode (True) and in eval mode (False): one, if they agree.
+
+    Children named in `inlined` are traced through; any other appears as a single call.
+    """
+    graphs = {}
+    for training in (False, True):
+        graph, other = (_trace(module, method, inlined, training, on) for on in (True, False))
+        if _outline(graph) != _outline(other):
+            raise Unfusable(f"{method} depends on autocast or on whether gradients are recorded")
+        graphs[training] = graph
+    if _outline(graphs[True]) == _outline(graphs[False]):
+        graphs[True] = graphs[False]
+    return graphs
+
+
+def arguments_of(module: nn.Module, method: str) -> tuple[str, ...]:
+    """The names of the method's arguments, provided that nothing hides from a trace in its code."""
+    cls = original_class(module)
+    parameters = list(inspect.signature(getattr(cls, method)).parameters.values())[1:]
+    if any(p.default is not p.empty or p.kind != p.POSITIONAL_OR_KEYWORD for p in parameters):
+        raise Unfusable(f"{method} takes optional arguments")
+    for name, function in methods_run_by(cls, method).items():
+        plain = inspect.isfunction(function) and not hasattr(function, "__wrapped__")
+        if not plain or function.__code__.co_exceptiontable:
+            raise Unfusable(f"{name} has a decorator, or a `with` or `try` block")
+    if any("checkpoint" in name for name in names_used_by(cls, method)):
+        raise Unfusable(f"{method} does its own activation checkpointing")
+    return tuple(p.name for p in parameters)
+
+
+def _outline(graph: fx.Graph) -> list[tuple[Any, ...]]:
+    return [(node.op, node.target, str(node.args), str(node.kwargs)) for node in graph.nodes]
+
+
+def _trace(
+    module: nn.Module, method: str, inlined: Collection[str], training: bool, ambient: bool
+) -> fx.Graph:
+    names = arguments_of(module, method)
+    tracer = _Tracer(inlined, training, ambient)
+    inputs = [tracer.create_proxy("placeholder", name, (), {}) for name in names]
+    twin = tracer.twin(module, "")
+    state, draws = tracer.state(), _RandomState()
+    try:
+        with _ambient(ambient):
+            tracer.graph.output(tracer.create_arg(getattr(twin, method)(*inputs)))
+    except Unfusable:
+        raise
+    except Exception as error:  # the model's own code, given arguments that it does not expect
+        problem = str(error).partition("\n")[0][:100]
+        raise Unfusable(f"{method} cannot be traced ({problem})") from error
+    finally:
+        drew = draws.restore()
+    del inputs
+    if drew:
+        raise Unfusable(f"{method} draws random numbers of its own")
+    if state != tracer.state() or any(proxy() is not None for proxy in tracer.values):
+        raise Unfusable(f"{method} stores values as it runs")
+    for node in list(tracer.graph.nodes):
+        if node.op == "get_attr" and not node.users:
+            tracer.graph.erase_node(node)
+    return tracer.graph
+
+
+class _Proxy(fx.Proxy):
+    """Plain proxies turn `x += y` into `x = x + y`, which the caller's tensor would notice."""
+
+    def _in_place(self, function: Any, other: Any) -> fx.Proxy:
+        return self.tracer.create_proxy("call_function", function, (self, other), {})
+
+    def __iadd__(self, other: Any) -> fx.Proxy:
+        return self._in_place(operator.iadd, other)
+
+    def __isub__(self, other: Any) -> fx.Proxy:
+        return self._in_place(operator.isub, other)
+
+    def __imul__(self, other: Any) -> fx.Proxy:
+        return self._in_place(operator.imul, other)
+
+    def __itruediv__(self, other: Any) -> fx.Proxy:
+        return self._in_place(operator.itruediv, other)
+
+
+class _Tracer(fx.proxy.GraphAppendingTracer):
+    def __init__(self, inlined: Collection[str], training: bool, ambient: bool) -> None:
+        super().__init__(fx.Graph())
+        self.inlined, self.training, self.ambient = inlined, training, ambient
+        self.twins: list[nn.Module] = []
+        self.values: list[weakref.ref[fx.Proxy]] = []
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        proxy = _Proxy(node, self)
+        if node.op != "get_attr":
+            self.values.append(weakref.ref(proxy))
+        return proxy
+
+    def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, **more: Any) -> Any:  # type: ignore[override]
+        if kind.startswith("call") and set(_ambient_flags()) != {self.ambient}:
+            raise Unfusable("it switches autocast or gradients, or has its own autograd function")
+        if target is F.dropout and (kwargs["p"] == 0 or kwargs["training"] is False):
+            return args[0]
+        return super().create_proxy(kind, target, args, kwargs, **more)
+
+    def twin(self, module: nn.Module, path: str) -> nn.Module:
+        twin = bare_copy(module, self.training)
+        for tensors in (twin._parameters, twin._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    tensors[name] = self.create_proxy("get_attr", joined(path, name), (), {})
+        for name, part in twin._modules.items():
+            inner = joined(path, name)
+            if inner in self.inlined:
+                if not isinstance(part, nn.ModuleList):
+                    arguments_of(part, "forward")
+                twin._modules[name] = self.twin(part, inner)
+            elif part is not None:
+                twin._modules[name] = _Leaf(self, part, inner)
+        self.twins.append(twin)
+        return twin
+
+    def state(self) -> list[tuple[str, list[int]]]:
+        """Changes if the traced code assigns to an attribute of a twin or fills a container."""
+        return [
+            (name, [id(item) for item in _contents(value)])
+            for twin in self.twins
+            for name, value in vars(twin).items()
+        ]
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | set) else (value,)
+
+
+class _Leaf:
+    """Stands for a child that is not traced through."""
+
+    def __init__(self, tracer: _Tracer, module: nn.Module, path: str) -> None:
+        self._tracer, self._module, self._path = tracer, module, path
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for isinstance
+        return type(self._module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> fx.Proxy:
+        return self._tracer.create_proxy("call_module", self._path, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        if isinstance(value, torch.Tensor):
+            return self._tracer.create_proxy("get_attr", joined(self._path, name), (), {})
+        if type(value) is not int:  # a width is part of the layer; anything else may change
+            raise Unfusable(f"it reads {self._path}.{name}")
+        return value
+
+
+def _ambient_flags() -> list[bool]:
+    return [torch.is_grad_enabled(), *map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)]
+
+
+@contextmanager
+def _ambient(on: bool) -> Iterator[None]:
+    """Gradients and autocast all on or all off, so that code which switches either stands out."""
+    before = _ambient_flags()[1:]
+    try:
+        for device in _AUTOCAST_DEVICES:
+            torch.set_autocast_enabled(device, on)
+        with torch.set_grad_enabled(on):
+            yield
+    finally:
+        for device, enabled in zip(_AUTOCAST_DEVICES, before, strict=True):
+            torch.set_autocast_enabled(device, enabled)
+
+
+class _RandomState:
+    """The global generators, from which a branch such as LayerDrop would draw."""
+
+    def __init__(self) -> None:
+        self.numpy = sys.modules.get("numpy.random")
+        self.states = self.read()
+
+    def read(self) -> tuple[Any, ...]:
+        return random.getstate(), torch.get_rng_state(), self.numpy and self.numpy.get_state()
+
+    def restore(self) -> bool:
+        """Rewinds the generators, and tells whether any had moved."""
+        (python, cpu, numpy), now = self.states, self.read()
+        moved = python != now[0] or not torch.equal(cpu, now[1])
+        moved = moved or bool(numpy and numpy[2:] != now[2][2:])
+        if moved:
+            random.setstate(python)
+            torch.set_rng_state(cpu)
+            if self.numpy:
+                self.numpy.set_state(numpy)
+        return moved

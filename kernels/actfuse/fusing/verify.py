@@ -1,0 +1,121 @@
+"""Runs twins of a module beside what would replace it. Nothing is fused on a trace's word alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from actfuse import reference
+from actfuse.activations import get_activation
+from actfuse.fusing.layers import bare_copy, tensor_at
+from actfuse.fusing.program import Program
+from actfuse.fusing.tracing import Unfusable
+
+
+def _twin(module: nn.Module, training: bool, convert: Callable[[Tensor], Tensor]) -> Any:
+    """Running it fires no hook and moves no running statistic of `module`."""
+    twin = bare_copy(module, training)
+    for name, tensor in twin._parameters.items():
+        twin._parameters[name] = None if tensor is None else convert(tensor)
+    for name, tensor in twin._buffers.items():
+        twin._buffers[name] = None if tensor is None else convert(tensor).clone()
+    for name, part in twin._modules.items():
+        twin._modules[name] = None if part is None else _twin(part, training, convert)
+    return twin
+
+
+def _observe(function: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
+    """The outputs, the inputs as they are afterwards, and the gradients of the inputs."""
+    device = inputs[0].device
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+        leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+        given = [leaf.clone() for leaf in leaves]
+        outputs = [out for out in tree_leaves(function(*given)) if isinstance(out, Tensor)]
+        weighted = [out * _ramp(out) for out in outputs if out.requires_grad]
+        total = torch.stack([term.sum().float() for term in weighted]).sum()
+        gradients = torch.autograd.grad(total, leaves, materialize_grads=True)
+    return [tensor.detach() for tensor in (*outputs, *given, *gradients)]
+
+
+def _ramp(like: Tensor) -> Tensor:
+    """Unequal weights: through a final LayerNorm, a plain sum has no gradient."""
+    return torch.arange(like.numel(), device=like.device).cos().to(like.dtype).view(like.shape)
+
+
+@torch.inference_mode(False)
+def same_activation(module: nn.Module, act: str, param: str | None) -> bool:
+    """Whether `module` has the values and slopes of `act` in float64, its kink at zero included."""
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        return torch.full(tensor.shape, 0.75, dtype=torch.float64, device="cpu")
+
+    twin = _twin(module, False, stand_in)
+    a = None if param is None else tensor_at(twin, param).reshape(-1)
+    z = torch.arange(-200, 201, dtype=torch.float64, device="cpu").div(49.3).sinh()[:, None]
+    z = z.expand(-1, 1 if a is None else len(a))
+    try:
+        expected = _observe(twin.forward, [z])
+    except Exception:  # the model's own code
+        return False
+    found = _observe(lambda z: get_activation(act).reference(z, a), [z])
+    return all(
+        ours.shape == theirs.shape and torch.allclose(ours, theirs, 1e-6, 1e-8, equal_nan=True)
+        for ours, theirs in zip(found[::2], expected[::2], strict=True)
+    )
+
+
+@torch.inference_mode(False)
+def same_linear_map(layer: nn.Module) -> bool:
+    """Whether `layer` computes x @ weight + bias."""
+    generator = torch.Generator().manual_seed(0)
+
+    def stand_in(tensor: Tensor) -> Tensor:  # expanded, since the real weights may be huge
+        column = torch.randn(tensor.shape[-1:], generator=generator, device="cpu")
+        return column.expand(tensor.shape)
+
+    twin = _twin(layer, False, stand_in)
+    x = torch.randn(2, 3, twin.weight.shape[0], generator=generator, device="cpu")
+    try:
+        return _close(twin.forward(x), x @ twin.weight + twin.bias)
+    except Exception:  # the model's own code
+        return False
+
+
+@torch.inference_mode(False)
+def check_program(module: nn.Module, method: str, program: Program, training: bool) -> None:
+    """Raises `Unfusable` unless `program` repeats the method on a few rows, with its gradients."""
+    weight, _ = program.mlps[0].first.tensors(module)
+    if weight.is_meta:
+        return
+
+    def frozen(tensor: Tensor) -> Tensor:
+        return tensor.clone() if tensor.is_inference() else tensor.detach()
+
+    generator = torch.Generator().manual_seed(0)
+    for rows in ((2, 3), (3,), (2, 2, 2)):
+        shape = (*rows, weight.shape[1])
+        drawn = [torch.randn(shape, generator=generator, device="cpu") for _ in program.inputs]
+        inputs = [tensor.to(weight.device, weight.dtype) for tensor in drawn]
+        try:
+            expected = _observe(getattr(_twin(module, training, frozen), method), inputs)
+        except Exception:  # the model's own code, which may want another shape
+            continue
+        twin = _twin(module, training, frozen)
+        try:
+            found = _observe(lambda *x, twin=twin: program.run(twin, list(x), reference), inputs)
+        except Exception as error:  # the ops' own checks, such as for mixed dtypes
+            raise Unfusable(f"the fused op refuses it ({error})") from error
+        if len(found) != len(expected) or not all(map(_close, found, expected)):
+            raise Unfusable(f"on a probe, {method} does not do what its trace says")
+        return
+    raise Unfusable(f"{method} does not run on a probe of width {weight.shape[1]}")
+
+
+def _close(found: Tensor, expected: Tensor) -> bool:
+    if found.shape != expected.shape:
+        return False
+    bound = 1e-3 if expected.dtype.itemsize > 2 else 5e-2  # with room for TF32 and for bf16
+    error = (found.float() - expected.float()).norm()
+    return bool(error <= bound * expected.float().norm())
