@@ -1,0 +1,80 @@
+"""timm's blocks, with their second half in one call and stochastic depth as an argument.
+
+The classes add no state, so a checkpoint is the stock one. `keep` has shape (2, batch): for the
+attention branch and the MLP branch, 0 or 1 / (keep probability). Without it, a block in training
+mode draws just what timm's would.
+"""
+
+import torch
+from timm.models import cait, swin_transformer, vision_transformer
+from torch import Tensor, nn
+
+from actfuse import FusedMlp
+
+
+def _add_branch(x: Tensor, branch: Tensor, scale: Tensor | None, keep: Tensor | None) -> Tensor:
+    if scale is not None:
+        branch = scale * branch
+    if keep is None:
+        return x + branch
+    return torch.addcmul(x, branch, keep.view(-1, *[1] * (x.ndim - 1)))
+
+
+def _add_mlp(
+    x: Tensor, norm: nn.Module, mlp: nn.Module, scale: Tensor | None, keep: Tensor | None
+) -> Tensor:
+    if isinstance(mlp, FusedMlp):
+        return mlp.residual(x, norm, scale, keep)
+    return _add_branch(x, mlp(norm(x)), scale, keep)
+
+
+def _multipliers(
+    x: Tensor, keep: Tensor | None, drop_path: nn.Module
+) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    if keep is not None:
+        keep = keep.to(x.dtype)  # an fp32 multiplier would widen a 16-bit residual stream
+        return keep[0], keep[1]
+    if drop_path.training and not isinstance(drop_path, nn.Identity):
+        ones = x.new_ones(x.shape[0])
+        return drop_path(ones), drop_path(ones)
+    return None, None
+
+
+class VitBlock(vision_transformer.Block):
+    def forward(  # type: ignore[override]
+        self, x: Tensor, keep: Tensor | None = None, class_token_only: bool = False
+    ) -> Tensor:
+        keep_attn, keep_mlp = _multipliers(x, keep, self.drop_path1)
+        x = _add_branch(x, self.attn(self.norm1(x)), None, keep_attn)
+        if class_token_only:
+            x = x[:, :1]
+        return _add_mlp(x, self.norm2, self.mlp, None, keep_mlp)
+
+
+class CaitBlock(cait.LayerScaleBlock):
+    def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:
+        keep_attn, keep_mlp = _multipliers(x, keep, self.drop_path)
+        x = _add_branch(x, self.attn(self.norm1(x)), self.gamma_1, keep_attn)
+        return _add_mlp(x, self.norm2, self.mlp, self.gamma_2, keep_mlp)
+
+
+class CaitClassBlock(cait.LayerScaleBlockClassAttn):
+    """CaiT gives its class-attention blocks no stochastic depth."""
+
+    def forward(self, x: Tensor, x_cls: Tensor) -> Tensor:
+        attended = self.attn(self.norm1(torch.cat((x_cls, x), dim=1)))
+        x_cls = _add_branch(x_cls, attended, self.gamma_1, None)
+        return _add_mlp(x_cls, self.norm2, self.mlp, self.gamma_2, None)
+
+
+class SwinBlock(swin_transformer.SwinTransformerBlock):
+    def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:
+        keep_attn, keep_mlp = _multipliers(x, keep, self.drop_path1)
+        x = _add_branch(x, self._attn(self.norm1(x)), None, keep_attn)  # (B, H, W, C)
+        return _add_mlp(x.flatten(1, 2), self.norm2, self.mlp, None, keep_mlp).view(x.shape)
+
+
+# Each stock block and the subclass that takes its place.
+BLOCKS: dict[type[nn.Module], type[nn.Module]] = {
+    block.__bases__[0]: block for block in (VitBlock, CaitBlock, CaitClassBlock, SwinBlock)
+}

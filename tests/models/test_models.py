@@ -1,0 +1,165 @@
+import copy
+
+import pytest
+import torch
+from timm.models import cait, swin_transformer, vision_transformer
+
+import actfuse
+from actfuse.kernels.launch import record_launches
+from actfuse_models import DinoHead, create_model
+
+ARCHS = ["vit", "cait", "swin"]
+STOCK = {
+    "vit": lambda **kw: vision_transformer.VisionTransformer(dynamic_img_size=True, **kw),
+    "cait": cait.Cait,
+    "swin": lambda **kw: swin_transformer.SwinTransformer(strict_img_size=False, **kw),
+}
+
+
+def tiny(arch, **options):
+    torch.manual_seed(0)
+    return create_model(arch, preset="tiny", **options)
+
+
+def with_heavy_drops(model):
+    for module in model.modules():
+        if hasattr(module, "drop_prob"):
+            module.drop_prob = 0.5
+    return model
+
+
+@pytest.mark.parametrize(
+    "arch, count, mlps", [("vit", 2_697_610, 9), ("cait", 8_053_450, 26), ("swin", 7_048_612, 12)]
+)
+def test_full_size_models(arch, count, mlps):
+    model = create_model(arch, act="mish", fused=True)
+    assert sum(p.numel() for p in model.parameters()) == count
+    fused = [m for m in model.modules() if isinstance(m, actfuse.FusedMlp)]
+    assert [m.act.name for m in fused] == ["mish"] * mlps
+    assert {m.eps for m in model.modules() if isinstance(m, torch.nn.LayerNorm)} == {1e-6}
+    if arch != "swin":
+        assert 0.015 < model.cls_token.std() < 0.025
+    if arch == "cait":
+        assert 0.019 < model.patch_embed.proj.weight.std() < 0.021
+
+
+@pytest.mark.parametrize("arch, patch", [("vit", 8), ("swin", 4)])
+def test_the_patch_doubles_at_64_pixels(arch, patch):
+    model = create_model(arch, img_size=64, depth=3)
+    assert model.patch_embed.patch_size == (patch, patch)
+    assert model(torch.randn(1, 3, 32, 32)).shape == (1, 10)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_checkpoint_gives_the_same_outputs_in_stock_timm(arch, training):
+    model = with_heavy_drops(create_model(arch, depth=4, init="fan-in")).train(training)
+    stock = with_heavy_drops(STOCK[arch](**model.spec.timm_arguments())).train(training)
+    stock.load_state_dict(model.state_dict())
+    for side in (32,) if arch == "cait" else (32, 16):  # timm's CaiT takes one size
+        images = torch.randn(4, 3, side, side)
+        torch.manual_seed(1)
+        expected = stock(images)
+        torch.manual_seed(1)
+        torch.testing.assert_close(model(images), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_cait_resamples_its_positions_for_half_size_crops():
+    model = tiny("cait").eval()
+    arguments = model.spec.timm_arguments() | {"img_size": 16}
+    stock, weights = cait.Cait(**arguments).eval(), model.state_dict()
+    table = weights["pos_embed"].view(1, 4, 4, -1).permute(0, 3, 1, 2)
+    table = torch.nn.functional.interpolate(table, (2, 2), mode="bicubic", antialias=True)
+    stock.load_state_dict(weights | {"pos_embed": table.flatten(2).transpose(1, 2)})
+    images = torch.randn(2, 3, 16, 16)
+    torch.testing.assert_close(model(images), stock(images))
+    torch.testing.assert_close(model.forward_features(images), stock.forward_features(images))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_fused_equals_eager_with_every_block_in_the_kernels(arch, device, monkeypatch):
+    images = torch.randn(6, 3, 16, 16, device=device)
+    residuals, residual = [], actfuse.FusedMlp.residual
+    monkeypatch.setattr(
+        actfuse.FusedMlp, "residual", lambda m, *a: residuals.append(m) or residual(m, *a)
+    )
+    outcomes = []
+    for fused in (False, True):
+        model = with_heavy_drops(tiny(arch, act="prelu", fused=fused, init="fan-in")).to(device)
+        with record_launches() as launches:
+            logits = model(images)
+            logits.square().sum().backward()
+        assert bool(launches) == fused
+        outcomes.append((logits, {name: p.grad for name, p in model.named_parameters()}))
+    torch.testing.assert_close(outcomes[1], outcomes[0], rtol=1e-4, atol=2e-5)
+    assert residuals == [m for name, m in model.named_modules() if name.endswith(".mlp")]
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_supplied_draws_decide_stochastic_depth_for_each_image(arch):
+    model, images = tiny(arch), torch.randn(3, 3, 32, 32)
+    uniforms = torch.zeros(3, model.draws_per_image)
+    before = torch.get_rng_state()
+    kept = model.features(images, model.keep_from(uniforms))
+    uniforms[1, -1] = 0.999
+    keep = model.keep_from(uniforms)
+    changed = (model.features(images, keep) != kept).any(1)
+    assert changed.tolist() == [False, True, False]
+    assert keep[-1, 1].tolist() == pytest.approx([1 / 0.98, 0, 1 / 0.98])
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_copy_of_a_fused_model_has_weights_of_its_own():
+    model, images = tiny("vit", fused=True).eval(), torch.randn(2, 3, 32, 32)
+    twin, expected = copy.deepcopy(model), model(images)
+    torch.nn.init.normal_(model.blocks[0].mlp.fc2.weight)
+    assert torch.equal(twin(images), expected)
+    assert not torch.equal(model(images), expected)
+
+
+def test_a_seed_gives_the_same_weights_under_any_activation():
+    gelu, prelu = tiny("swin").state_dict(), tiny("swin", act="prelu", fused=True).state_dict()
+    assert all(torch.equal(prelu[name], weight) for name, weight in gelu.items())
+
+
+@pytest.mark.parametrize("init, bound", [("uniform", 1.0), ("fan-in", 64**-0.5)])
+def test_classic_initialisations(init, bound):
+    weight = tiny("vit", init=init).blocks[0].mlp.fc1.weight
+    assert 0.99 * bound < weight.max() <= bound
+    assert -bound <= weight.min() < -0.99 * bound
+
+
+@pytest.mark.parametrize("depth, stages", [(3, [1, 1, 1]), (6, [1, 3, 2]), (12, [2, 6, 4])])
+def test_swin_spreads_its_depth_over_its_stages(depth, stages):
+    with torch.device("meta"):
+        assert [len(stage.blocks) for stage in create_model("swin", depth=depth).layers] == stages
+
+
+@pytest.mark.parametrize(
+    "arch, options, message",
+    [
+        ("resnet", {}, "unknown architecture 'resnet'"),
+        ("vit", {"act": "gleu"}, "gleu"),
+        ("swin", {"img_size": 28}, "multiple of 16"),
+        ("swin", {"depth": 2}, "3 stages"),
+        ("vit", {"depth": 10**6}, "from 1 to 256"),
+    ],
+)
+def test_refusals(arch, options, message):
+    with pytest.raises(ValueError, match=message):
+        create_model(arch, **options)
+
+
+def test_the_dino_head_is_weight_normalised_with_gain_one():
+    head, features = DinoHead(192), torch.randn(5, 192)
+    last = torch.nn.Linear(256, 1024, bias=False)
+    last.weight.data.copy_(head.prototypes)
+    last = torch.nn.utils.parametrizations.weight_norm(last)
+    last.parametrizations.weight.original0.data.fill_(1)
+    expected = last(torch.nn.functional.normalize(head.mlp(features)))
+    torch.testing.assert_close(head(features), expected)
+
+
+def test_the_dino_head_is_finite_on_zero_features_in_fp16():
+    with torch.autocast("cpu", torch.float16):
+        assert DinoHead(8)(torch.zeros(2, 8)).isfinite().all()

@@ -1,0 +1,95 @@
+import dataclasses
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from actfuse_training.cli import main
+from actfuse_training.cli.shared import SETTINGS
+from actfuse_training.config import RunConfig
+from actfuse_training.monitor import ProgressBar
+from actfuse_training.run_folder import read_config, read_result
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_help_loads_neither_torch_nor_triton():
+    code = (
+        "import sys; from actfuse_training.cli import main; main([]); main(['finetune', '--help']);"
+        "assert not {'torch', 'triton', 'timm'} & set(sys.modules)"
+    )
+    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "compare" in shown.stdout and "Activation" in shown.stdout
+
+
+def test_every_setting_has_an_option():
+    assert {"phase", *SETTINGS} == {field.name for field in dataclasses.fields(RunConfig)}
+
+
+def test_pretrain_finetune_evaluate(quick_options, tmp_path, capsys):
+    shared = [*quick_options, "--epochs", "1", "--arch", "cait", "--act", "swish", "--depth", "2"]
+    assert main(["pretrain", *shared]) == 0
+    classic = ["--loss", "sigmoid", "--init", "fan-in", "--repeats-in-batch", "--restarts", "1"]
+    for _ in range(2):  # without --out, each run gets a new folder
+        assert main(["finetune", *shared, *classic, "--pretrained", "runs/pretrain"]) == 0
+    config = read_config(tmp_path / "runs/finetune-2")
+    assert (config.act, config.loss, config.repeats_in_batch) == ("silu", "sigmoid", True)
+    capsys.readouterr()
+    assert main(["evaluate", "runs/finetune", "--device", "cpu"]) == 0
+    scores, result = json.loads(capsys.readouterr().out), read_result(tmp_path / "runs/finetune")
+    assert scores["test_accuracy"] == result["test_accuracy"] and scores["arch"] == "cait"
+
+
+def test_sigterm_saves_and_resume_needs_no_settings(quick_options, tmp_path, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr(ProgressBar, "epoch", lambda *_: signal.raise_signal(signal.SIGTERM))
+        assert main(["finetune", *quick_options, "--epochs", "2", "--out", "[red]run"]) == 143
+    assert "continue with --resume" in capsys.readouterr().err
+    assert main(["pretrain", "--resume", "--out", "[red]run"]) == 2
+    assert main(["finetune", "--resume", "--device", "cpu", "--out", "[red]run"]) == 0
+    assert "Resuming [red]run from step 3" in capsys.readouterr().err
+    assert read_result(tmp_path / "[red]run")["steps"] == 6
+
+
+def test_a_diverged_run_fails(quick_options, capsys):
+    assert main(["finetune", *quick_options, "--act", "expm1_rational", "--lr", "3"]) == 1
+    assert "Diverged at step" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "command, cause",
+    [
+        ("train", "train"),
+        ("finetune --epoch 3", "--epoch"),
+        ("finetune --arch resnet", "resnet"),
+        ("finetune --epochs 0", "--epochs is 0"),
+        ("finetune --epochs many", "--epochs"),
+        ("finetune --epochs 999999999", "the limit is"),
+        ("finetune --lr nan", "--lr is nan"),
+        ("finetune --data nowhere", "nowhere"),
+        ("finetune --augment wild", "wild"),
+        ("finetune --pretrained nowhere", "no weights at"),
+        ("finetune --pretrained=", "--pretrained is empty"),
+        ("finetune --device cuda:99", "cuda:99"),
+        ("finetune --device tpu", "tpu"),
+        ("finetune --device cpu --cuda-graph", "needs a GPU"),
+        ("finetune --resume", "needs --out"),
+        ("finetune --resume --overwrite --out run", "contradict"),
+        ("finetune --out /dev/null/run", "/dev/null/run"),
+        ("pretrain --preset paper --img-size 12", "img_size is 12"),
+        ("pretrain --pretrained x", "--pretrained"),
+        ("evaluate", "name one model"),
+        ("evaluate .", "holds no model.safetensors"),
+        ("compare --batch-size -1", "--batch-size is -1"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(command, cause, tmp_path, capsys):
+    assert main(command.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and cause in line
+    assert not list(tmp_path.iterdir())

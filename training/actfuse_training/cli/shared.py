@@ -1,0 +1,137 @@
+"""What commands have in common: the options for a run's settings, and the choice of backend."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, get_type_hints
+
+import typer
+
+from actfuse_training.config import RunConfig, option
+from actfuse_training.interrupts import Interrupted
+
+Settings = dict[str, Any]  # the fields of RunConfig that the user gave
+
+_HELP = {
+    "Model": {
+        "arch": "Architecture. Default: vit.",
+        "act": "Activation of every block's MLP: a name or a formula in x. Default: gelu.",
+        "fused_act": "Run the MLPs through the Triton kernels.",
+        "depth": "Number of blocks. Default: the preset's.",
+        "init": "Initial weights: timm's, -1 to 1, or that over the root of the fan-in.",
+        "pretrained": "Run folder or model.safetensors to take the backbone from.",
+        "allow_act_change": "Accept pretrained weights of another activation.",
+    },
+    "Data": {
+        "data": "A data set's name, a folder of images or a .npz file. Default: digits.",
+        "img_size": "Side in pixels that images are resized to. Default: the data's own.",
+        "input_scale": "Pixels standardised, in 0.01 to 1, or in 0 to 255. Default: standard.",
+        "augment": "Style: cifar, imagenet, unflipped or digits. Default: the data's own.",
+        "eval_images": "Evaluate on a fixed subset of this many images. Default: all.",
+    },
+    "Training": {
+        "preset": "Model size and recipe. Default: tiny for digits, else paper.",
+        "epochs": "Length; the schedules shrink with it. Default: the preset's.",
+        "max_steps": "Shorten the run, and its schedules, to this many steps.",
+        "batch_size": "Images in a step, over all ranks. Default: the preset's.",
+        "lr": "Peak learning rate. Default: the preset's.",
+        "seed": "Decides the weights, the batches and every random draw. Default: 0.",
+        "loss": "sigmoid is the squared error of sigmoid outputs from 0.01 and 0.99.",
+        "restarts": "Warm restarts of the learning rate. Default: 0.",
+        "repeats_in_batch": "Put each image in its batch three times, augmented differently.",
+    },
+    "Execution": {
+        "device": "cpu, cuda or cuda:N. Default: a GPU if there is one.",
+        "precision": "Default: bf16 on a GPU, fp32 on the CPU.",
+        "compile": "Use torch.compile. Default: on a GPU with the paper preset.",
+        "cuda_graph": "Replay each step as a CUDA graph. Default: on a GPU.",
+    },
+}
+SETTINGS = tuple(name for panel in _HELP.values() for name in panel)
+
+Out = Annotated[
+    Path | None, typer.Option(help="Folder to write to. Default: a new one under runs/.")
+]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run in --out.")]
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    kind = get_type_hints(RunConfig)[name]
+    panel = next(title for title, entries in _HELP.items() if name in entries)
+    flag = option(name)
+    if kind == bool | None:
+        flag += f"/--no-{flag[2:]}"
+    details = typer.Option(flag, help=_HELP[panel][name], rich_help_panel=panel, show_default=False)
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[kind | None, details],
+    )
+
+
+def takes_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command an option for each of these fields of `RunConfig`.
+
+    Those that the user sets arrive in its first parameter, as a dict. If a signal stops a run
+    inside the command, it exits with that signal's status.
+    """
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(function)
+        def command(**arguments: Any) -> None:
+            given = {name: arguments.pop(name) for name in names}
+            try:
+                function({k: v for k, v in given.items() if v is not None}, **arguments)
+            except Interrupted as stop:
+                say(str(stop))
+                raise typer.Exit(128 + stop.signal_number) from None
+
+        own = list(inspect.signature(function).parameters.values())[1:]
+        parameters = [*own, *map(_parameter, names)]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in parameters}
+        return command
+
+    return decorate
+
+
+def settings_except(*names: str) -> list[str]:
+    return [name for name in SETTINGS if name not in names]
+
+
+def say(text: str) -> None:
+    """Tells the user something, once however many ranks there are."""
+    from actfuse_training.distributed import is_first_rank
+
+    if is_first_rank():
+        print(text, file=sys.stderr)
+
+
+def interpret_without_gpu(device: str | None) -> None:
+    """Makes the kernels run in Triton's interpreter on the CPU, unless TRITON_INTERPRET is set.
+
+    Call it before importing anything that imports Triton: actfuse, timm or torchvision.
+    """
+    from actfuse_training.distributed import choose_device
+
+    if choose_device(device).type == "cpu":
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def announce_backend(device: str | None) -> None:
+    """Says what a fused run takes, if that is not compiled kernels."""
+    import actfuse
+    from actfuse_training.distributed import choose_device
+
+    chosen = choose_device(device)
+    backend = actfuse.backend(chosen)
+    if backend == "triton-interpreter":
+        why = "No GPU" if chosen.type == "cpu" else "TRITON_INTERPRET is set"
+        say(f"{why}: the kernels run in Triton's interpreter, which gives values but no speed.")
+    elif backend == "eager":
+        say("No GPU, and TRITON_INTERPRET is off: no kernel runs, and the backend is eager.")

@@ -1,0 +1,161 @@
+"""The settings of a run, and the recipes that fill in those left open."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+Phase = Literal["pretrain", "finetune"]
+Arch = Literal["vit", "cait", "swin"]
+Preset = Literal["paper", "tiny"]
+Precision = Literal["bf16", "fp16", "fp32"]
+Init = Literal["default", "uniform", "fan-in"]
+InputScale = Literal["standard", "unit", "raw"]
+Loss = Literal["cross-entropy", "sigmoid"]
+
+MAX_STEPS = 10_000_000  # schedules and per-step metrics are tables on the device
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """One phase of a preset. Lengths are in epochs; pairs are a schedule's start and end."""
+
+    epochs: int
+    batch_size: int
+    passes: int = 1  # over the data, in one epoch
+    lr: float  # the peak; DINO's is for a batch of 256 and scales with the batch
+    warmup: float
+    start_lr: float
+    final_lr: float = 1e-6
+    weight_decay: tuple[float, float]
+    clip: float = 3.0
+    # DINO only
+    head: tuple[int, int, int] = (512, 256, 1024)  # hidden, bottleneck, outputs
+    teacher_temperature: tuple[float, float] = (0.04, 0.07)
+    teacher_warmup: float = 10
+    momentum: float = 0.996
+
+
+RECIPES: dict[tuple[Preset, Phase], Recipe] = {
+    ("paper", "pretrain"): Recipe(
+        epochs=200, batch_size=256, lr=1e-4, warmup=30, start_lr=0.0, weight_decay=(0.04, 0.4)
+    ),
+    ("paper", "finetune"): Recipe(
+        epochs=100,
+        batch_size=256,
+        passes=3,
+        lr=1e-3,
+        warmup=10,
+        start_lr=1e-6,
+        weight_decay=(0.04, 0.04),
+    ),
+    ("tiny", "pretrain"): Recipe(
+        epochs=3,
+        batch_size=64,
+        lr=2e-3,
+        warmup=1,
+        start_lr=0.0,
+        weight_decay=(0.04, 0.4),
+        head=(128, 64, 256),
+        teacher_temperature=(0.02, 0.02),  # at the paper's, so short a run collapses
+        momentum=0.99,
+    ),
+    ("tiny", "finetune"): Recipe(
+        epochs=20, batch_size=64, lr=3e-3, warmup=2, start_lr=1e-6, weight_decay=(0.04, 0.04)
+    ),
+}
+
+_AT_LEAST = {"restarts": 0, "seed": 0} | dict.fromkeys(
+    ("epochs", "batch_size", "max_steps", "depth", "img_size", "eval_images"), 1
+)
+FINETUNE_ONLY = ("pretrained", "allow_act_change", "loss", "restarts", "repeats_in_batch")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """One phase of training. `None` leaves a setting to the preset or the machine."""
+
+    phase: Phase = "finetune"
+    arch: Arch = "vit"
+    act: str = "gelu"
+    fused_act: bool = False
+    depth: int | None = None
+    init: Init = "default"
+
+    data: str = "digits"
+    img_size: int | None = None
+    input_scale: InputScale = "standard"
+    augment: str | None = None
+    eval_images: int | None = None
+
+    preset: Preset | None = None
+    epochs: int | None = None
+    max_steps: int | None = None
+    batch_size: int | None = None  # over all ranks
+    lr: float | None = None
+    seed: int = 0
+
+    pretrained: str | None = None
+    allow_act_change: bool = False
+    loss: Loss = "cross-entropy"
+    restarts: int = 0
+    repeats_in_batch: bool = False
+
+    device: str | None = None
+    precision: Precision | None = None
+    compile: bool | None = None
+    cuda_graph: bool | None = None
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is None:
+                continue
+            kinds = (field.type, *get_args(field.type))
+            choices = [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
+            if choices and value not in choices:
+                raise ValueError(
+                    f"{option(field.name)} is {value!r}: choose from {', '.join(choices)}"
+                )
+            if field.name in _AT_LEAST and value < _AT_LEAST[field.name]:
+                raise ValueError(
+                    f"{option(field.name)} is {value}, but must be {_AT_LEAST[field.name]} or more"
+                )
+            if self.phase == "pretrain" and field.name in FINETUNE_ONLY and value != field.default:
+                raise ValueError(f"{option(field.name)} applies to fine-tuning only")
+        if self.seed >= 2**63:
+            raise ValueError(f"--seed is {self.seed}, but must be under 2^63")
+        if self.lr is not None and not 0 < self.lr < math.inf:
+            raise ValueError(f"--lr is {self.lr}, but must be a positive number")
+        if self.pretrained is not None:
+            if not self.pretrained:  # an unset shell variable must not mean "from scratch"
+                raise ValueError("--pretrained is empty: give a run folder or a weights file")
+            object.__setattr__(self, "pretrained", str(Path(self.pretrained).resolve()))
+
+    def replace(self, **changes: Any) -> "RunConfig":
+        return dataclasses.replace(self, **changes)
+
+    def for_pretraining(self) -> "RunConfig":
+        """The DINO run that goes before this one."""
+        defaults = {name: getattr(RunConfig, name) for name in FINETUNE_ONLY}
+        return self.replace(phase="pretrain", **defaults)
+
+    @property
+    def preset_name(self) -> Preset:
+        return self.preset or ("tiny" if self.data == "digits" else "paper")
+
+    @property
+    def recipe(self) -> Recipe:
+        """The preset's own values, whatever this run overrides."""
+        return RECIPES[self.preset_name, self.phase]
+
+    @property
+    def peak_lr(self) -> float:
+        batch_size = self.batch_size or self.recipe.batch_size
+        return self.lr or self.recipe.lr * (batch_size / 256 if self.phase == "pretrain" else 1)
+
+
+def option(setting: str) -> str:
+    """A setting's name on the command line."""
+    return "--" + setting.replace("_", "-")

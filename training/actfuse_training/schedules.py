@@ -1,0 +1,68 @@
+"""Everything that varies by step, worked out in advance as one table."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from actfuse_training.config import MAX_STEPS, Recipe, RunConfig
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The length of a run."""
+
+    batch_size: int
+    steps_per_epoch: int
+    steps: int
+
+    @classmethod
+    def of(cls, config: RunConfig, train_images: int) -> "Plan":
+        recipe = config.recipe
+        batch_size = config.batch_size or recipe.batch_size
+        per_epoch = max(1, train_images * recipe.passes // batch_size)
+        steps = (config.epochs or recipe.epochs) * per_epoch
+        steps = min(steps, config.max_steps or steps)
+        if steps > MAX_STEPS:
+            raise ValueError(f"the run has {steps:,} steps, and the limit is {MAX_STEPS:,}")
+        return cls(batch_size, per_epoch, steps)
+
+    @property
+    def epochs(self) -> int:
+        return math.ceil(self.steps / self.steps_per_epoch)
+
+    def span(self, epochs: float, recipe: Recipe) -> float:
+        """The steps in that many of the recipe's epochs; in a shorter run, the same share."""
+        return epochs * min(self.steps_per_epoch, self.steps / recipe.epochs)
+
+
+def _cosine(start: float, end: float, progress: Tensor) -> Tensor:
+    return end + (start - end) * (1 + torch.cos(math.pi * progress)) / 2
+
+
+def _linear(start: float, end: float, progress: Tensor) -> Tensor:
+    return start + (end - start) * progress.clamp(max=1)
+
+
+def schedules(config: RunConfig, plan: Plan) -> dict[str, Tensor]:
+    """Each schedule's value at every step, in float32."""
+    recipe = config.recipe
+    step = torch.arange(plan.steps, dtype=torch.float64)
+    peak = config.peak_lr
+    warmup = int(plan.span(recipe.warmup, recipe))
+    cycle = ((step - warmup) * (config.restarts + 1) / (plan.steps - warmup)) % 1
+    table = {
+        "lr": torch.where(
+            step < warmup,
+            _linear(min(recipe.start_lr, peak), peak, step / max(warmup, 1)),
+            _cosine(peak, min(recipe.final_lr, peak), cycle),
+        ),
+        "weight_decay": _cosine(*recipe.weight_decay, step / plan.steps),
+    }
+    if config.phase == "pretrain":
+        heating = plan.span(recipe.teacher_warmup, recipe)
+        table["teacher_temperature"] = _linear(*recipe.teacher_temperature, step / heating)
+        table["momentum"] = _cosine(recipe.momentum, 1.0, step / plan.steps)
+        table["frozen"] = step < plan.span(1, recipe)
+    return {name: values.float() for name, values in table.items()}
