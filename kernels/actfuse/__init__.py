@@ -3,6 +3,7 @@
 from actfuse import reference
 from actfuse.activations import list_activations
 from actfuse.choice import chosen_plans, force_path
+from actfuse.formula import FormulaWarning, define_activation
 from actfuse.fusing import fuse
 from actfuse.kernels.launch import backend
 from actfuse.modules import ActivationLayer, FusedMlp
@@ -10,10 +11,12 @@ from actfuse.ops import bias_act, linear_act, mlp, norm_mlp
 
 __all__ = [
     "ActivationLayer",
+    "FormulaWarning",
     "FusedMlp",
     "backend",
     "bias_act",
     "chosen_plans",
+    "define_activation",
     "force_path",
     "fuse",
     "linear_act",

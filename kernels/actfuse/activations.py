@@ -51,11 +51,14 @@ def list_activations() -> list[str]:
 
 
 def get_activation(act: str) -> Activation:
+    """The record for a built-in's name, a name from `define_activation`, or a formula in x."""
     if not isinstance(act, str):
-        raise TypeError(f"act must be the name of an activation, found {type(act).__name__}")
+        raise TypeError(f"act must be a name or a formula, found {type(act).__name__}")
     found = _BUILT_IN.get(_ALIASES.get(act, act))
     if found is None:
-        raise ValueError(f"unknown activation {act!r}: act must be one of {', '.join(_BUILT_IN)}")
+        from actfuse.formula import from_formula  # which builds on the definitions below
+
+        return from_formula(act)
     return found
 
 
@@ -74,52 +77,52 @@ def _widened(z: Tensor) -> Tensor:
 
 
 @_activation(lambda z, a: z)
-def identity(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def identity(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     return z, 1.0, 0.0
 
 
 @_activation(lambda z, a: F.relu(z))
-def relu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def relu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     return maximum(z, 0.0), tl.where(z <= 0, 0.0, 1.0), 0.0
 
 
 @_activation(lambda z, a: F.relu(z).square().to(z.dtype))
-def relu2(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def relu2(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     positive = maximum(z, 0.0)
     return positive * positive, positive * 2.0, 0.0
 
 
 @_activation(lambda z, a: torch.where(z > 0, z, z * a.to(z.dtype)), param_init=0.25)
-def prelu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def prelu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     slope = tl.where(z > 0, 1.0, a)
     return z * slope, slope, minimum(z, 0.0)
 
 
 @_activation(lambda z, a: F.leaky_relu(z))
-def leaky_relu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def leaky_relu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     return prelu(z, 0.01, PRECISE)
 
 
 @_activation(lambda z, a: F.elu(z))
-def elu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def elu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     return tl.where(z > 0, z, expm1(z, PRECISE)), tl.where(z > 0, 1.0, exp(z)), 0.0
 
 
 @_activation(lambda z, a: F.selu(z))
-def selu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def selu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     value, slope, _ = elu(z, a, PRECISE)
     scale = tl.where(z > 0, 1.0507009873554805, 1.7580993408473766)
     return value * scale, slope * scale, 0.0
 
 
 @_activation(lambda z, a: torch.sigmoid(z))
-def sigmoid(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def sigmoid(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     s, rest = logistic(z, 1.0)
     return s, s * rest, 0.0
 
 
 @_activation(lambda z, a: torch.tanh(z))
-def tanh(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def tanh(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     # 2 sigmoid(2 z) - 1, and near zero, where that cancels, the Taylor series.
     s, rest = logistic(z, 2.0)
     if PRECISE:
@@ -132,14 +135,14 @@ def tanh(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
 
 
 @_activation(lambda z, a: F.softplus(z).to(z.dtype))
-def softplus(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def softplus(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     e = tl.exp2(tl.abs(z) * -LOG2E)
     slope = reciprocal(e + 1.0) * tl.where(z > 0, 1.0, e)
     return maximum(z, 0.0) + log1p_unit(e, PRECISE), slope, 0.0
 
 
 @_activation(lambda z, a: F.gelu(z))
-def gelu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def gelu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     # z Phi(z), with derivative Phi(z) + z phi(z). The constant is log2 of 1 / sqrt(2 pi).
     tail = normal_tail(tl.abs(z), PRECISE)
     cdf = tl.where(z > 0, 1.0 - tail, tail)
@@ -153,7 +156,7 @@ def _gelu_tanh(z: Tensor, a: None) -> Tensor:
 
 
 @_activation(_gelu_tanh)
-def gelu_tanh(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def gelu_tanh(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     # z sigmoid(u) with u = 2 sqrt(2 / pi) (z + 0.044715 z^3).
     q = z * z
     s, rest = logistic((q * 0.044715 + 1.0) * z, 1.5957691216057308)
@@ -162,7 +165,7 @@ def gelu_tanh(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
 
 
 @_activation(lambda z, a: z * torch.sigmoid(z * a.to(z.dtype)), param_init=1.0)
-def swish_beta(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def swish_beta(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     s, rest = logistic(z, a)
     value = z * s
     bump = value * rest
@@ -170,17 +173,17 @@ def swish_beta(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
 
 
 @_activation(lambda z, a: F.silu(z))
-def silu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def silu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     return swish_beta(z, 1.0, PRECISE)
 
 
 @_activation(lambda z, a: z * torch.sigmoid(z * 1.702))
-def quick_gelu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def quick_gelu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     return swish_beta(z, 1.702, PRECISE)
 
 
 @_activation(lambda z, a: F.mish(z))
-def mish(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def mish(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     # tanh(softplus(z)) = n / (n + 2) with n = e^z (e^z + 2). It is 1 from z = 20 on.
     capped = minimum(z, 20.0)
     e = exp(capped)
@@ -197,7 +200,7 @@ def _x2_sigmoid(z: Tensor, a: None) -> Tensor:
 
 
 @_activation(_x2_sigmoid)
-def x2_sigmoid(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def x2_sigmoid(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     s, rest = logistic(z, 1.0)
     swish = z * s
     return z * swish, swish * (z * rest + 2.0), 0.0
@@ -207,7 +210,8 @@ def _expm1_rational(z: Tensor, a: None) -> Tensor:
     wide = _widened(z)
     # At the cap, value and slope have already overflowed, but not yet the terms that backward
     # subtracts. The cap passes gradients unchanged, so that both stay infinite beyond it.
-    cap = math.log(torch.finfo(wide.dtype).max) + 16
+    limit = math.log(torch.finfo(wide.dtype).max)
+    cap = limit + 2 * math.log(limit) + 2
     wide = wide.detach().clamp(max=cap) + (wide - wide.detach())
     denominator = 1 + wide * wide
     large = torch.exp(wide - 40) / denominator * math.exp(40)  # e^z overflows before the quotient
@@ -215,7 +219,7 @@ def _expm1_rational(z: Tensor, a: None) -> Tensor:
 
 
 @_activation(_expm1_rational)
-def expm1_rational(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> Slopes:
+def expm1_rational(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     # (e^z - 1) r with r = 1 / (1 + z^2). e^z overflows before the product does, so r goes between
     # two factors of it. The product is infinite at the cap, where r is not yet zero.
     z = minimum(z, 120.0)

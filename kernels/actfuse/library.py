@@ -21,10 +21,8 @@ from actfuse.reference import evaluate
 T = TypeVar("T")
 
 _COUNT = len(Operands._fields)
-_CALL = ", ".join(
-    ["Tensor x", *(f"Tensor? {name}" for name in Operands._fields[1:])]
-    + ["str act", "ScalarType dtype", "bool gated", "float? eps", "str plan"]
-)
+_TENSORS = "Tensor x, " + ", ".join(f"Tensor? {name}" for name in Operands._fields[1:])
+_CALL = f"{_TENSORS}, str act, ScalarType dtype, bool gated, float? eps, str plan"
 _library = torch.library.Library("actfuse", "DEF")
 _library.define(f"forward({_CALL}, bool training) -> (Tensor, Tensor)")
 _library.define(f"backward({_CALL}, Tensor dy, Tensor z, bool[] wanted) -> Tensor[]")

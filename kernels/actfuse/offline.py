@@ -78,7 +78,7 @@ def resources(launch: Launch, arch: int = 90) -> Resources:
         cubin.write(binary.asm["cubin"])
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
-        listing = subprocess.check_output(command, text=True)
+        listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", listing)[0]
     opcodes = Counter(re.findall(r"^\s+/\*\w{4,}\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", listing, re.M))
     area = launch.options.get("R", 0) * launch.options.get("C", 0)

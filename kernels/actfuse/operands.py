@@ -37,6 +37,11 @@ class Operands(NamedTuple):
     def out_width(self) -> int:
         return self.hidden if self.w2 is None else self.w2.shape[0]
 
+    @property
+    def reach_input(self) -> bool:
+        """Of gradients: whether any of them lies beyond the first product."""
+        return not (self.x is None and self.norm_weight is None and self.norm_bias is None)
+
     def unpacked(self, hidden: int) -> "Operands":
         """With the halves of a packed gate as views of their own."""
         halves = {}

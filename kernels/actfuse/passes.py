@@ -7,7 +7,7 @@ alone: the type was settled when the op was called.
 import torch
 from torch import Tensor
 
-from actfuse.kernels import bias_act, epilogue, norm, weight_grads, whole
+from actfuse.kernels import bias_act, epilogue, norm, weight_grads, whole_backward, whole_forward
 from actfuse.kernels.sums import Sums, convert, sum_rows
 from actfuse.operands import Operands, Settings
 from actfuse.plans import SIMPLE, Step
@@ -67,7 +67,7 @@ def forward(o: Operands, s: Settings, step: Step, keep_z: bool) -> tuple[Tensor,
         return bias_act.forward(o.x, o.b1, o, s), z
     o = _with_weights(o, s, step)
     if step.path == "whole":
-        return whole.forward(o.unpacked(hidden), s, step.tiles[0]), z
+        return whole_forward.forward(o.unpacked(hidden), s, step.tiles[0]), z
     x = norm.layer_input(o, s)
     if step.path == "epilogue":
         h = epilogue.forward(x, z, o.unpacked(hidden), s, step.tiles[0])
@@ -92,11 +92,11 @@ def backward(
         bias_act.backward(o.x, o.b1, dy, None, grads.x, o, s, sums)
     elif step.path in ("whole", "recompute") and _suits_whole(o, direct):
         halves = _with_weights(o, s, step).unpacked(hidden)
-        weights, stored = direct.w1 is not None, step.path == "whole"
-        transients = whole.backward(
-            dy, halves, s, sums, step.tiles[0], weights=weights, hidden=stored
+        stored = direct.w1 is not None and step.path == "whole"
+        transients = whole_backward.backward(
+            dy, halves, s, sums, step.tiles[0], store_hidden=stored
         )
-        if weights:
+        if direct.w1 is not None:
             weight_grads.backward(transients, halves, s, sums, step.tiles[1])
     else:
         step = step if step.path == "epilogue" else SIMPLE
@@ -128,17 +128,16 @@ def _suits_whole(o: Operands, g: Operands) -> bool:
     """The whole-MLP kernels sum the gradients of all weights or of none."""
     if g.w1 is not None and g.w2 is not None:
         return (g.w_up is None) == (o.w_up is None)
-    return g.x is not None and not _any(g.w1, g.b1, g.w_up, g.b_up, g.w2)
+    return g.reach_input and not _any(g.w1, g.b1, g.w_up, g.b_up, g.w2)
 
 
 def _layered_backward(
     dy: Tensor, z: Tensor | None, o: Operands, s: Settings, step: Step, g: Operands, sums: Sums
 ) -> None:
     rows, hidden = o.x.shape[0], o.hidden
-    input_wanted = _any(g.x, g.norm_weight, g.norm_bias)
     x = norm.layer_input(o, s) if z is None or _any(g.w1, g.w_up) else None
     h = _matrix(rows, hidden, o, s) if g.w2 is not None else None
-    dz = _matrix(rows, s.parts * hidden, o, s) if input_wanted or _any(g.w1, g.w_up) else None
+    dz = _matrix(rows, s.parts * hidden, o, s) if g.reach_input or _any(g.w1, g.w_up) else None
     kept, scaled = (dy, dy) if o.w2 is None else norm.branch_gradients(dy, o, s, sums)
 
     def pre_activation() -> Tensor:
@@ -167,7 +166,7 @@ def _layered_backward(
         if getattr(g, w) is not None:
             assert x is not None
             _product(block.T, x, getattr(g, w))
-    if input_wanted:
+    if g.reach_input:
         in_place = s.eps is None and g.x.dtype == s.dtype
         dx = g.x if in_place else _matrix(rows, o.x.shape[1], o, s)
         torch.mm(blocks[0][0], o.w1, out=dx)

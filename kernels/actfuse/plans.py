@@ -110,17 +110,18 @@ def _tiles(layer: Layer, arch: int) -> tuple[dict[str, list], dict[str, list]]:
         backward = {"whole": [(rows, (32, 64, 0, 4, 3))], "epilogue": [(product,)]}
         return {"whole": [(whole,)], "epilogue": [(product,)]}, backward
 
+    # Of each two, the first fills a multiprocessor alone; the second suits few rows.
     if widest <= 96:
         whole = [(128, 64 // parts, 96, 8, 3), (64, 64 // parts, 96, 4, 3)]
-        by_rows = [(128, 64 // parts, 0, 8, 3), (64, 64 // parts, 0, 4, 2)]
+        by_rows = [(128, 64 // parts, 0, 8, 3), (64, 32 // parts, 0, 4, 3)]
     elif widest <= 192:
         whole = [(128, 64 // parts, 192, 8, 3), (64, 32, 192, 4, 3)]
         by_rows = [(128, 32 // parts, 0, 8, 3), (64, 32 // parts, 0, 4, 2)]
     else:
-        whole, by_rows = [(64, 32, 192, 4, 3)], []
+        whole, by_rows = [(128, 32 // parts, 192, 8, 3), (64, 32, 128, 4, 3)], []
     by_hidden = [(64, 128, 0, 8, 4), (64, 64, 0, 4, 3)]
     recompute = (64, 64, 0, 4, 3) if widest <= 96 else (32, 64, 0, 8, 2)
-    products = [(128, 128 // parts, 64, 8, 3), (64, 128 // parts, 64, 4, 3)]
+    products = [(128, 128 // parts, 64, 8, 3), (64, 64, 64, 4, 4)][widest <= 192 :]
     wide = [(128, 256 // parts, 64, 8, 3)] if widest > 384 else []
     forward = {"whole": [(t,) for t in whole], "epilogue": [(t,) for t in wide + products]}
     return forward, {

@@ -24,6 +24,7 @@ from actfuse.kernels.launch import (
 from actfuse.kernels.sums import Sums
 from actfuse.kernels.tiles import (
     add_vector,
+    fold_rows,
     load_tile,
     store_column_sums,
     store_tile,
@@ -76,12 +77,13 @@ def bias_act_backward_kernel(
     GATED: tl.constexpr,
     R: tl.constexpr,
     C: tl.constexpr,
+    BAND: tl.constexpr,
 ) -> None:
     """A program walks every `slots`-th row tile of its columns, and sums across threads once."""
     slot = tl.program_id(0) // ((H + C - 1) // C)
     col = tl.program_id(0) % ((H + C - 1) // C) * C
     a = load_param(param_ptr, col, H, C, PER_UNIT)
-    db = tl.full((R, C), 0.0, tl.float32)
+    db = tl.full((BAND, C), 0.0, tl.float32)
     db_up, dparam = db, db
     for row in range(slot.to(tl.int64) * R, rows, slots * R):
         z, up = load_parts(z_ptr, row, col, rows, H, R, C, GATED)
@@ -91,11 +93,11 @@ def bias_act_backward_kernel(
         store_tile(h_ptr, row, col, rows, H, H, h)
         store_parts(dz_ptr, row, col, rows, H, dz, dup, GATED)
         if db_ptr is not None:
-            db += zero_rows_outside(dz, row, rows)
+            db += fold_rows(zero_rows_outside(dz, row, rows), BAND)
         if db_up_ptr is not None:
-            db_up += zero_rows_outside(dup, row, rows)
+            db_up += fold_rows(zero_rows_outside(dup, row, rows), BAND)
         if dparam_ptr is not None:
-            dparam += zero_rows_outside(da, row, rows)
+            dparam += fold_rows(zero_rows_outside(da, row, rows), BAND)
     store_column_sums(db_ptr, slot, col, H, db)
     store_column_sums(db_up_ptr, slot, col, H, db_up)
     store_column_sums(dparam_ptr, slot, col, H, dparam)
@@ -108,6 +110,14 @@ def tile_shape(rows: int, width: int, area: int = 4096) -> tuple[int, int]:
         return interpreter_rows(rows, cols), cols
     cols = min((128, 64, 32), key=lambda cols: cdiv(width, cols) * (cols + 1))
     return area // cols, cols
+
+
+def row_slots(row_tiles: int, blocks: int, device: torch.device) -> int:
+    """Among how many programs to deal out the rows of each column block.
+
+    Twelve programs for each multiprocessor make whole waves whether 2, 3, 4 or 6 fit on one.
+    """
+    return max(1, min(row_tiles, 12 * multiprocessors(device) // blocks))
 
 
 def forward(z: Tensor, bias: Tensor | None, o: Operands, s: Settings) -> Tensor:
@@ -136,7 +146,7 @@ def backward(
     rows, hidden = dh.shape
     height, cols = tile_shape(rows, hidden, 4096 // s.parts)  # a gate doubles the live tiles
     blocks = cdiv(hidden, cols)
-    slots = min(cdiv(rows, height), cdiv(8 * multiprocessors(z.device), blocks))
+    slots = row_slots(cdiv(rows, height), blocks, z.device)
     launch(
         bias_act_backward_kernel,
         slots * blocks,
@@ -145,5 +155,6 @@ def backward(
         *(rows, slots),
         R=height,
         C=cols,
+        BAND=max(1, min(height, 1024 // cols)),
         **activation_options(o, s),
     )

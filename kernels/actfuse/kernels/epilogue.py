@@ -28,7 +28,7 @@ from actfuse.operands import Operands, Settings
 
 
 @inline
-def _own_tile(rows: tl.tensor, H: tl.constexpr, R: tl.constexpr, C: tl.constexpr) -> Pair:
+def _own_tile(rows: tl.tensor, H: tl.constexpr, R: tl.constexpr, C: tl.constexpr) -> "Pair":
     """Row tile and first column. Bands of 8 row tiles keep both operands of a wave in L2."""
     band = tl.program_id(0) // (8 * ((H + C - 1) // C))
     place = tl.program_id(0) % (8 * ((H + C - 1) // C))
@@ -51,7 +51,7 @@ def _project(
     R: tl.constexpr,
     C: tl.constexpr,
     K: tl.constexpr,
-) -> Pair:
+) -> "Pair":
     z = tl.full((R, C), 0.0, tl.float32)
     up = z
     for k in range(0, D, K):

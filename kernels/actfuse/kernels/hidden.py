@@ -81,7 +81,7 @@ def load_parts(
     R: tl.constexpr,
     C: tl.constexpr,
     GATED: tl.constexpr,
-) -> Pair:
+) -> "Pair":
     """A stored pre-activation, in fp32."""
     z = widen(load_tile(ptr, row, col, rows, H, 2 * H if GATED else H, R, C))
     up = z

@@ -1,5 +1,6 @@
 """The one door through which every kernel is launched, and what runs behind it."""
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -73,9 +74,9 @@ def split_width(width: int) -> tuple[int, int]:
 
 
 def interpreter_rows(rows: int, cols: int) -> int:
-    """The cheapest tile height for the interpreter, where a program costs about 2^15 elements."""
-    heights = [1 << n for n in range(13) if cols << n <= 2**19 or n == 0]
-    return min(heights, key=lambda height: cdiv(rows, height) * (2**15 + height * cols))
+    """The cheapest tile height for the interpreter, where a program costs about 2^18 elements."""
+    heights = [1 << n for n in range(14) if cols << n <= 2**20 or n == 0]
+    return min(heights, key=lambda height: cdiv(rows, height) * (2**18 + height * cols))
 
 
 class Launch(NamedTuple):
@@ -125,14 +126,28 @@ def dry_run(work: Callable[[], object]) -> list[Launch]:
     return launches
 
 
+@contextmanager
+def _lean_interpreter() -> Iterator[None]:
+    """Without NumPy's warnings, since the kernels rely on IEEE overflow, and without the integer
+    overflow checks that the interpreter computes and then ignores: they are half of its time."""
+    import numpy
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    options = builder.options
+    builder.options = dataclasses.replace(options, sanitize_overflow=options.debug)
+    try:
+        with numpy.errstate(all="ignore"):
+            yield
+    finally:
+        builder.options = options
+
+
 def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
     if _dry_run.launches is not None:
         _dry_run.launches.append(Launch(kernel, programs, args, options))
         return
     if INTERPRETED:
-        import numpy
-
-        with numpy.errstate(all="ignore"):  # the kernels rely on IEEE overflow, as a GPU gives it
+        with _lean_interpreter():
             kernel.run(*args, grid=(programs,), warmup=False, **options)
     else:
         kernel.run(*args, grid=(programs,), warmup=False, **options)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from actfuse.kernels.bias_act import tile_shape
+from actfuse.kernels.bias_act import row_slots, tile_shape
 from actfuse.kernels.launch import (
     INTERPRETED,
     cdiv,
@@ -18,10 +18,10 @@ from actfuse.kernels.launch import (
 )
 from actfuse.kernels.residual import (
     input_options,
-    load_input,
     load_output_gradient,
     norm_backward,
     rows_per_sample,
+    store_input,
     store_output,
 )
 from actfuse.kernels.sums import Sums
@@ -30,7 +30,6 @@ from actfuse.kernels.tiles import (
     store_column_sums,
     store_tile,
     widen,
-    zero_rows_outside,
 )
 from actfuse.operands import Operands, Settings, output_dtype
 
@@ -53,13 +52,10 @@ def norm_forward_kernel(
     D0: tl.constexpr,
     D1: tl.constexpr,
     EPS: tl.constexpr,
-    DTYPE: tl.constexpr,
     R: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * R
-    x0, x1 = load_input(x_ptr, norm_weight_ptr, norm_bias_ptr, row, rows, D, D0, D1, EPS, DTYPE, R)
-    store_tile(out_ptr, row, 0, rows, D, D, x0)
-    store_tile(out_ptr, row, D0, rows, D, D, x1)
+    store_input(x_ptr, norm_weight_ptr, norm_bias_ptr, out_ptr, row, rows, D, D0, D1, EPS, D, R)
 
 
 def layer_input(o: Operands, s: Settings) -> Tensor:
@@ -87,26 +83,12 @@ def norm_backward_kernel(
     D0: tl.constexpr,
     D1: tl.constexpr,
     EPS: tl.constexpr,
-    DTYPE: tl.constexpr,
     R: tl.constexpr,
 ) -> None:
-    slot = tl.program_id(0)
-    dweight0, dweight1 = tl.full((R, D0), 0.0, tl.float32), tl.full((R, D1), 0.0, tl.float32)
-    dbias0, dbias1 = dweight0, dweight1
-    for row in range(slot.to(tl.int64) * R, rows, slots * R):
-        d0 = widen(load_tile(dnorm_ptr, row, 0, rows, D, D, R, D0))
-        d1 = widen(load_tile(dnorm_ptr, row, D0, rows, D, D, R, D1))
-        term0, term1 = norm_backward(
-            d0, d1, x_ptr, norm_weight_ptr, dy_ptr, dx_ptr, row, rows, D, D0, D1, EPS, R
-        )
-        dweight0 += zero_rows_outside(term0, row, rows)
-        dweight1 += zero_rows_outside(term1, row, rows)
-        dbias0 += d0
-        dbias1 += d1
-    store_column_sums(dweight_ptr, slot, 0, D, dweight0)
-    store_column_sums(dweight_ptr, slot, D0, D, dweight1)
-    store_column_sums(dbias_ptr, slot, 0, D, dbias0)
-    store_column_sums(dbias_ptr, slot, D0, D, dbias1)
+    norm_backward(
+        dnorm_ptr, x_ptr, norm_weight_ptr, dy_ptr, dx_ptr, dweight_ptr, dbias_ptr,
+        tl.program_id(0).to(tl.int64) * R, rows, slots * R, D, D0, D1, EPS, R,
+    )  # fmt: skip
 
 
 def input_gradient(dnorm: Tensor, dy: Tensor, o: Operands, s: Settings, sums: Sums) -> None:
@@ -133,6 +115,7 @@ def residual_forward_kernel(
     rows: tl.tensor,
     per_sample: tl.tensor,
     D: tl.constexpr,
+    EPS: tl.constexpr,
     R: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
@@ -140,7 +123,7 @@ def residual_forward_kernel(
     col = tl.program_id(0) % ((D + C - 1) // C) * C
     branch = widen(load_tile(branch_ptr, row, col, rows, D, D, R, C))
     store_output(
-        branch, b2_ptr, scale_ptr, keep_ptr, x_ptr, y_ptr, row, col, rows, per_sample, D, True
+        branch, b2_ptr, scale_ptr, keep_ptr, x_ptr, y_ptr, row, col, rows, per_sample, D, EPS
     )
 
 
@@ -152,7 +135,8 @@ def add_residual(branch: Tensor, o: Operands, s: Settings) -> Tensor:
     launch(
         residual_forward_kernel,
         cdiv(rows, height) * cdiv(width, cols),
-        *(branch, o.b2, o.scale, o.keep, o.x, y, rows, rows_per_sample(o), width, height, cols),
+        *(branch, o.b2, o.scale, o.keep, o.x, y, rows, rows_per_sample(o)),
+        *(width, s.eps, height, cols),
     )
     return y
 
@@ -193,7 +177,7 @@ def branch_gradients(dy: Tensor, o: Operands, s: Settings, sums: Sums) -> tuple[
     scaled = None if o.scale is None else torch.empty_like(dy, dtype=s.dtype)
     height, cols = tile_shape(rows, width)
     blocks = cdiv(width, cols)
-    slots = min(cdiv(rows, height), cdiv(8 * multiprocessors(dy.device), blocks))
+    slots = row_slots(cdiv(rows, height), blocks, dy.device)
     outs = (kept, scaled, sums.partials("b2", slots))
     if any(out is not None for out in outs):
         args = (dy, o.scale, o.keep, *outs, rows, rows_per_sample(o), slots, width, height, cols)

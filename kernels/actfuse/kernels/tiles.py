@@ -55,7 +55,7 @@ def _locate(
     STRIDE: tl.constexpr,
     R: tl.constexpr,
     C: tl.constexpr,
-) -> Pair:
+) -> "Pair":
     # Only the corner needs 64 bits, unless a tile itself spans 2^31 elements.
     r, c = tl.arange(0, R)[:, None], tl.arange(0, C)[None, :]
     if R * STRIDE >= 2**31:
@@ -123,6 +123,12 @@ def store_column_sums(
     if ptr is not None:
         cols = col + tl.arange(0, tile.shape[1])
         tl.store(ptr + tl.cast(slot, tl.int64) * COLS + cols, tl.sum(tile, 0), cols < COLS)
+
+
+@inline
+def fold_rows(tile: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:
+    """Add up a tile's bands of HEIGHT rows. Threads span one band, so none exchanges a value."""
+    return tl.sum(tl.reshape(tile, (tile.shape[0] // HEIGHT, HEIGHT, tile.shape[1])), 0)
 
 
 @inline

@@ -21,13 +21,21 @@ from actfuse.kernels.tiles import (
     narrow,
     store_tile,
 )
-from actfuse.kernels.whole import Transients
+from actfuse.kernels.whole_backward import Transients
 from actfuse.operands import Operands, Settings
 
 
 @inline
-def _zeros(C: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr) -> Pair:
+def _zeros(C: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr) -> "Pair":
     return tl.full((C, N0), 0.0, tl.float32), tl.full((C, N1), 0.0, tl.float32)
+
+
+@inline
+def _first_row(slot: tl.tensor, rows: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """If the loop might not run at all, ptxas makes each product wait for the one before."""
+    row = slot.to(tl.int64) * R
+    tl.assume(row < rows)
+    return row
 
 
 @inline
@@ -81,7 +89,7 @@ def _product(
 ) -> None:
     dw0, dw1 = _zeros(C, N0, N1)
     db = tl.full((C, 16), 0.0, tl.float32)
-    for row in range(slot.to(tl.int64) * R, rows, slots * R):
+    for row in range(_first_row(slot, rows, R), rows, slots * R):
         tile = tl.trans(load_tile(hidden_ptr, row, col, rows, H, STRIDE, R, C))
         dw0 = dot(tile, load_tile(other_ptr, row, 0, rows, N, N, R, N0), dw0)
         dw1 = dot(tile, load_tile(other_ptr, row, N0, rows, N, N, R, N1), dw1)
@@ -202,7 +210,7 @@ def recomputed_weight_grads_kernel(
     dw1_0, dw1_1 = _zeros(C, D0, D1)
     dw2_0, dw2_1 = _zeros(C, OUT0, OUT1)
     db = tl.full((C, 16), 0.0, tl.float32)
-    for row in range(slot.to(tl.int64) * R, rows, slots * R):
+    for row in range(_first_row(slot, rows, R), rows, slots * R):
         x0 = load_tile(x_ptr, row, 0, rows, D, D, R, D0)
         x1 = load_tile(x_ptr, row, D0, rows, D, D, R, D1)
         dy0 = load_tile(dy_ptr, row, 0, rows, OUT, OUT, R, OUT0)
