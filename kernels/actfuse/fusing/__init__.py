@@ -1,4 +1,4 @@
-"""`fuse`: finds the MLPs of any model by tracing, checks each by running it, and fuses it in place."""
+"""`fuse`: finds a model's MLPs by tracing, checks each by running it, and fuses it in place."""
 
 from collections.abc import Iterator
 

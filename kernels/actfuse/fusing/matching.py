@@ -221,7 +221,7 @@ def build_program(
 
 
 def _plain(value: Any, refs: dict[fx.Node, Ref]) -> Any:
-    """`value` with references for its nodes, in containers that pickle and `Program` can rebuild."""
+    """`value` with references for its nodes, in place of torch.fx's own containers."""
     if isinstance(value, fx.Node):
         return refs[value]
     if isinstance(value, slice):

@@ -80,8 +80,13 @@ class Mlp:
         w1, b1 = self.halves(owner) if paired else self.first.tensors(owner)
         w2, b2 = self.last.tensors(owner)
         return {
-            **{"w1": w1, "b1": b1, "w2": w2, "b2": b2, "act": self.act},
-            **{"param": self.learnable(owner), "gated": paired or self.half is not None},
+            "w1": w1,
+            "b1": b1,
+            "w2": w2,
+            "b2": b2,
+            "act": self.act,
+            "param": self.learnable(owner),
+            "gated": paired or self.half is not None,
         }
 
     def run(self, owner: nn.Module, x: Tensor, ops: Any) -> Tensor:
@@ -117,7 +122,7 @@ def _resolve(value: Any, results: list[Any]) -> Any:
     if isinstance(value, Ref):
         return results[value.index]
     if isinstance(value, tuple):
-        return tuple([_resolve(item, results) for item in value])  # noqa: C409  (for Dynamo)
+        return tuple([_resolve(item, results) for item in value])
     if isinstance(value, list):
         return [_resolve(item, results) for item in value]
     if isinstance(value, dict):

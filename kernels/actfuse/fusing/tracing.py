@@ -1,8 +1,8 @@
 """Records what one method of a module does to its arguments, without touching the module.
 
 The method runs on a twin whose tensors are `torch.fx` proxies and whose children only note their
-calls. Unlike `torch.fx.symbolic_trace`, this patches nothing globally, and it refuses a method whose
-trace would not tell the whole story.
+calls. Unlike `torch.fx.symbolic_trace`, this patches nothing globally, and it refuses a method
+whose trace would not tell the whole story.
 """
 
 import inspect

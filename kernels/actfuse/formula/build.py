@@ -1,0 +1,47 @@
+"""From a parsed formula to an `Activation`. Only this module's users pay for importing sympy."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from actfuse.activations import Activation, get_activation, list_activations
+from actfuse.formula.codegen import outputs_of, reference_function, triton_function
+from actfuse.formula.mending import keeping_nan, with_tails
+from actfuse.formula.problems import problems
+from actfuse.formula.rewrite import built_in, stable_form
+from actfuse.formula.samples import Sample, kernel_samples, reference_samples, truths
+from actfuse.formula.symbols import Expr, X
+from actfuse.formula.syntax import Formula
+
+
+def build(formula: Formula) -> tuple[Activation, list[str]]:
+    """The activation, and what its user should be told about it."""
+    # A formula may first be met under torch.export, autocast or inference mode, or inside an op,
+    # where autograd is off. All of those are per thread, and the check needs plain eager PyTorch.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_build, formula).result()
+
+
+def _build(formula: Formula) -> tuple[Activation, list[str]]:
+    value = stable_form(formula)
+    for name in list_activations():
+        same = get_activation(name)
+        if value == built_in(name, X) and (same.param_init is None) == (formula.a is None):
+            return replace(same, name=formula.text, param_init=formula.a), []
+
+    known = truths(formula)
+    if all(sample.truth is None for sample in known):
+        raise ValueError(f"the formula {formula.text} is undefined for every x")
+    value = keeping_nan(value, formula)
+
+    def mended(measure: Callable[..., list[Sample]]) -> tuple[Expr, list[Sample]]:
+        samples = measure(value, formula, known)
+        guarded = with_tails(value, samples) if formula.a is None else value
+        return guarded, samples if guarded == value else measure(guarded, formula, known)
+
+    # Apart, so that the kernel pays for no guard that only autograd's order of products needs.
+    (eager, eager_samples), (fused, samples) = mended(reference_samples), mended(kernel_samples)
+    worst = [e if e.is_broken() else k for e, k in zip(eager_samples, samples, strict=True)]
+    reference = reference_function(eager, formula.a is not None)
+    kernel = triton_function(outputs_of(fused))
+    return Activation(formula.text, reference, kernel, formula.a), problems(formula, worst)
