@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+OLD_TRITON := .venv/triton-3.6
 
 .PHONY: setup demo test lint bench
 
@@ -11,6 +12,10 @@ $(READY): pyproject.toml
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
 
+# The tests compile the kernels with the oldest supported Triton too.
+$(OLD_TRITON): | $(READY)
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $@ triton==3.6.0
+
 demo: setup
 	$(BIN)/actfuse compare
 
@@ -20,7 +25,7 @@ lint: setup
 	$(BIN)/mypy
 
 # A process either interprets Triton or compiles it, so a machine with a GPU makes a second pass.
-test: lint
+test: lint $(OLD_TRITON)
 	TRITON_INTERPRET=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
 		TRITON_INTERPRET=0 $(BIN)/pytest -m cuda; fi

@@ -68,7 +68,7 @@ def plan_for(call: Call, act: str) -> str:
         return choose(o.x.device, layer, rows, details)
     from actfuse import tracing
 
-    return tracing.constant_plan(o.x.device, layer, tracing.static_rows(rows), details)
+    return tracing.traced_plan(o.x.device, layer, rows, details)
 
 
 def choose(device: torch.device, fields: tuple, rows: int, details: tuple) -> str:

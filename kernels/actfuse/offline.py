@@ -3,6 +3,7 @@
 None of this is a timing. It needs a process without `TRITON_INTERPRET`.
 """
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -74,18 +75,22 @@ def resources(launch: Launch, arch: int = 90) -> Resources:
     with _target(arch):
         binary = launch.compile()
     assert binary.metadata.target.arch == arch
+    registers, stack, opcodes = _disassemble(binary.asm["cubin"])
+    area = launch.options.get("R", 0) * launch.options.get("C", 0)
+    elements = area / (32 * binary.metadata.num_warps)
+    return Resources(launch.name, registers, stack, binary.metadata.shared, opcodes, elements)
+
+
+@functools.cache
+def _disassemble(binary: bytes) -> tuple[int, int, Counter[str]]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(binary.asm["cubin"])
+        cubin.write(binary)
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
         listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", listing)[0]
     opcodes = Counter(re.findall(r"^\s+/\*\w{4,}\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", listing, re.M))
-    area = launch.options.get("R", 0) * launch.options.get("C", 0)
-    elements = area / (32 * binary.metadata.num_warps)
-    return Resources(
-        launch.name, int(registers), int(stack), binary.metadata.shared, opcodes, elements
-    )
+    return int(registers), int(stack), opcodes
 
 
 def bias_act_launches(

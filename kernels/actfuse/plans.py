@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from actfuse.activations import get_activation
 from actfuse.kernels.launch import Tiles, interpreter_rows, power_of_two
 
 PATHS = ("whole", "epilogue", "simple")
@@ -110,24 +111,29 @@ def _tiles(layer: Layer, arch: int) -> tuple[dict[str, list], dict[str, list]]:
         backward = {"whole": [(rows, (32, 64, 0, 4, 3))], "epilogue": [(product,)]}
         return {"whole": [(whole,)], "epilogue": [(product,)]}, backward
 
-    # Of each two, the first fills a multiprocessor alone; the second suits few rows.
+    # Of each two, the first fills a multiprocessor alone; the second suits few rows. In backward,
+    # a learnable parameter's gradient takes registers as a gate does.
+    live = 2 if layer.gated or get_activation(layer.act).param_init is not None else 1
     if widest <= 96:
         whole = [(128, 64 // parts, 96, 8, 3), (64, 64 // parts, 96, 4, 3)]
-        by_rows = [(128, 64 // parts, 0, 8, 3), (64, 32 // parts, 0, 4, 3)]
+        by_rows = [(128, 64 // live, 0, 8, 3), (64, 32 // parts, 0, 4, 3)]
     elif widest <= 192:
         whole = [(128, 64 // parts, 192, 8, 3), (64, 32, 192, 4, 3)]
-        by_rows = [(128, 32 // parts, 0, 8, 3), (64, 32 // parts, 0, 4, 2)]
+        by_rows = [(128, 32 // parts, 0, 8, 3), (64, 32 // live, 0, 4, 2)]
     else:
         whole, by_rows = [(128, 32 // parts, 192, 8, 3), (64, 32, 128, 4, 3)], []
     by_hidden = [(64, 128, 0, 8, 4), (64, 64, 0, 4, 3)]
-    recompute = (64, 64, 0, 4, 3) if widest <= 96 else (32, 64, 0, 8, 2)
-    products = [(128, 128 // parts, 64, 8, 3), (64, 64, 64, 4, 4)][widest <= 192 :]
-    wide = [(128, 256 // parts, 64, 8, 3)] if widest > 384 else []
-    forward = {"whole": [(t,) for t in whole], "epilogue": [(t,) for t in wide + products]}
-    return forward, {
+    recompute = (32, 64, 0, 4, 4) if widest <= 96 else (32, 64, 0, 8, 2)
+    products, gradients = [(64, 64, 64, 4, 4)], [(64, 64, 64, 4, 4)]
+    if widest > 192:
+        products.insert(0, (128, 128 // parts, 64, 8, 3))
+        gradients.insert(0, (128, 128 // live, 64, 8, 3))
+    if widest > 384:
+        products.insert(0, (128, 256 // parts, 64, 8, 3))
+    return {"whole": [(t,) for t in whole], "epilogue": [(t,) for t in products]}, {
         "whole": list(zip(by_rows, by_hidden, strict=False)),
         "recompute": [(t, recompute) for t in by_rows[:1]],
-        "epilogue": [(t,) for t in products],
+        "epilogue": [(t,) for t in gradients],
     }
 
 

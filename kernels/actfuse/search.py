@@ -6,9 +6,9 @@ import re
 import statistics
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
@@ -203,15 +203,22 @@ def _fastest_plan(o: Operands, s: Settings, forward: list[Step], backward: list[
     return min(totals, key=totals.__getitem__, default=Plan(SIMPLE, SIMPLE))
 
 
+@contextmanager
+def _alone_on(device: torch.device) -> Iterator[None]:
+    """On a stream that can be captured, once the caller's queued work is done."""
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        yield
+        torch.cuda.synchronize()
+
+
 def _search(device: torch.device, layer: Layer, rows: int, details: Details) -> tuple[str, str]:
     few = rows if 0 < rows <= FEW_ROWS else FEW_ROWS // 4
     many = max(rows, 4 * FEW_ROWS) if rows > FEW_ROWS else MANY_ROWS
     many = min(many, max(2 * FEW_ROWS, 2**25 // layer.hidden))  # bounds the time and the memory
     steps = plans.candidates(layer, architecture(device))
-    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda.synchronize()  # the caller's queued work would be timed with ours
+    with _alone_on(device):
         found = [_fastest_plan(*example(layer, n, details, device), *steps) for n in (few, many)]
-        torch.cuda.synchronize()
     return str(found[0]), str(found[1])
 
 

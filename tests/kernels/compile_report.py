@@ -1,0 +1,50 @@
+"""Prints, as JSON, what the compiler makes of a group of kernels. Run by test_compiled.py.
+
+It is a script because a process that interprets Triton cannot also compile it.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+
+from actfuse import offline, plans
+
+
+def bias_act(acts, dtype):
+    for act in acts:
+        for launch in offline.bias_act_launches(act, getattr(torch, dtype)):
+            yield act, launch
+
+
+def layer(act, dtype, x_dtype, shape, arch, paths=("whole", "recompute", "epilogue"), **flags):
+    rows, width, hidden = shape
+    types = getattr(torch, dtype), getattr(torch, x_dtype)
+    found = plans.Layer(act, *types, width, hidden, width, **flags)
+    # Backward makes z again only after the whole-MLP forward; that is the larger kernel.
+    keeps_z = "whole" not in plans.forward_paths(found)
+    for backward, steps in enumerate(plans.candidates(found, arch)):
+        for step in steps:
+            if step.path in paths:
+                options = {"backward": bool(backward), "keeps_z": keeps_z}
+                for launch in offline.layer_launches(found, rows, step, **options):
+                    yield f"{found} {step}", launch
+
+
+def main(jobs):
+    report = []
+    for job in jobs:
+        arch, kind = job["arch"], job.pop("kind")
+        launches = layer(**job) if kind == "layer" else bias_act(job["acts"], job["dtype"])
+        for label, launch in launches:
+            found = offline.resources(launch, arch)
+            per_element = found.instructions_per_element if found.elements else None
+            report.append(
+                found._asdict() | {"label": label, "arch": arch, "per_element": per_element}
+            )
+    json.dump({"triton": triton.__version__, "kernels": report}, sys.stdout)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

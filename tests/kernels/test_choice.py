@@ -1,0 +1,190 @@
+"""Choosing a plan. Without a GPU, the search runs on the interpreter against a scripted clock."""
+
+import contextlib
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.runtime.errors import OutOfResources
+
+import actfuse
+from actfuse import choice, plans, search
+from actfuse.kernels import whole_backward, whole_forward
+from actfuse.kernels.launch import INTERPRETED, record_launches
+from actfuse.plans import Layer, Plan
+from cases import check, make, results
+
+
+def too_large(*args, **options):
+    raise OutOfResources(1, 0, "shared memory")
+
+
+@pytest.fixture
+def cold(monkeypatch, tmp_path):
+    monkeypatch.setenv("ACTFUSE_CACHE", str(tmp_path))
+    monkeypatch.setattr(search, "SHIPPED_TABLES", tmp_path / "shipped")
+    monkeypatch.setattr(choice, "_chosen", {})
+
+
+@pytest.fixture
+def gpu(cold, monkeypatch):
+    """The CPU in a GPU's place. `gpu.cost` gives each path's time; `gpu.timed` lists the timings."""
+    if not INTERPRETED:
+        pytest.skip("needs Triton's interpreter")
+    state = SimpleNamespace(cost={"whole": 1, "epilogue": 2}, timed=[], capturing=False)
+
+    def time(work):
+        state.timed.append(work.args[-1])
+        return state.cost.get(work.args[-1].path, 3)
+
+    def one_per_path(layer, arch):
+        sides = plans.interpreter_candidates(layer, 64)
+        return [[step for step in side if step.path != "recompute"] for side in sides]
+
+    monkeypatch.setattr(choice, "INTERPRETED", False)
+    monkeypatch.setattr(plans, "candidates", one_per_path)
+    replaced = {"_time": time, "FEW_ROWS": 8, "MANY_ROWS": 16, "architecture": lambda _: 90}
+    replaced |= {"device_name": lambda _: "test", "capturing": lambda _: state.capturing}
+    replaced["_alone_on"] = lambda _: contextlib.nullcontext()
+    for name, value in replaced.items():
+        monkeypatch.setattr(search, name, value)
+    monkeypatch.setattr(choice, "FEW_ROWS", 8)
+    return state
+
+
+def paths_chosen():
+    (found,) = actfuse.chosen_plans().values()
+    return [step.path for step in Plan.parse(found["many rows"])]
+
+
+def call_mlp(rows=21, **options):
+    return make("mlp", "cpu", torch.float16, lead=(rows,), **options)
+
+
+def test_searches_once_and_remembers_on_disk(gpu):
+    gpu.cost = {"whole": 2, "epilogue": 1}
+    call, generator = call_mlp(), torch.get_rng_state()
+    first = results(actfuse.mlp, call)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert paths_chosen() == ["epilogue", "epilogue"] and gpu.timed
+    gpu.timed.clear()
+    gpu.cost = {"whole": 0}
+    for rows in (1, 50):
+        assert "epilogue_forward_kernel" in check("mlp", call_mlp(rows * 5))
+    choice._chosen.clear()  # as in a new process
+    torch.testing.assert_close(results(actfuse.mlp, call), first, rtol=0, atol=0)
+    assert not gpu.timed
+
+
+def test_a_search_can_start_inside_torch_compile(gpu):
+    torch._dynamo.reset()
+    call = make("linear_act", "cpu")
+    compiled = torch.compile(actfuse.linear_act, backend="aot_eager", fullgraph=True)
+    with record_launches() as launches:
+        results(compiled, call, torch.bfloat16)
+    assert gpu.timed and paths_chosen() == ["epilogue", "simple"]
+    assert launches[-1].name == "sum_rows_kernel"
+
+
+def test_a_candidate_that_is_wrong_or_too_large_is_dropped(gpu, monkeypatch):
+    real = whole_forward.forward
+    monkeypatch.setattr(whole_forward, "forward", lambda *args: real(*args) * 2)
+
+    monkeypatch.setattr(search, "_compile", lambda works: None)
+    monkeypatch.setattr(whole_backward, "backward", too_large)
+    with pytest.warns(UserWarning, match="will not use whole.*differ"):
+        check("mlp", call_mlp())
+    assert paths_chosen() == ["epilogue", "epilogue"]
+
+
+def test_a_capture_takes_the_simple_path_and_keeps_it(gpu):
+    gpu.capturing = True
+    check("mlp", call_mlp())
+    gpu.capturing = False
+    check("mlp", call_mlp())
+    assert paths_chosen() == ["simple", "simple"] and not gpu.timed
+    assert not search.table_path(torch.device("cpu")).exists()
+
+
+def test_fp32_goes_to_cublas_without_a_search(gpu):
+    check("mlp", make("mlp", "cpu"))
+    assert paths_chosen() == ["simple", "simple"] and not gpu.timed
+
+
+LAYER = Layer("gelu", torch.float16, torch.float16, 24, 40, 24)
+STORED = ["simple simple", "epilogue:32x32x16w4s2 simple"]
+
+
+def test_a_shipped_table_spares_the_search(gpu):
+    search.SHIPPED_TABLES.mkdir()
+    table = {"version": search.TABLE_VERSION, "plans": {str(LAYER): STORED}}
+    (search.SHIPPED_TABLES / "test.json").write_text(json.dumps(table))
+    assert "epilogue_forward_kernel" in check("mlp", call_mlp(21))
+    assert "bias_act_forward_kernel" in check("mlp", call_mlp(8))
+    assert not gpu.timed
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"version": 1, "pla',
+        "[]",
+        json.dumps({"version": 2, "plans": {str(LAYER): STORED}}),
+        json.dumps({"version": 1, "plans": {str(LAYER): ["fast", "faster"]}}),
+    ],
+)
+def test_an_unreadable_table_holds_no_plan(gpu, content):
+    path = search.table_path(torch.device("cpu"))
+    path.parent.mkdir(parents=True)
+    path.write_text(content)
+    assert search.stored_plans(torch.device("cpu"), LAYER) is None
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(gpu, tmp_path):
+    (tmp_path / "plans").touch()
+    with pytest.warns(UserWarning, match="search again"):
+        check("linear_act", make("linear_act", "cpu", torch.float16))
+
+
+def test_a_forced_plan_that_does_not_fit_falls_back(device, monkeypatch):
+    monkeypatch.setattr(whole_forward, "launch", too_large)
+    monkeypatch.setattr(whole_backward, "launch", too_large)
+    with actfuse.force_path("whole"):
+        call = make("norm_mlp", device)
+        with record_launches() as launches:
+            fused = results(actfuse.norm_mlp, call)
+    assert "bias_act_backward_kernel" in [launch.name for launch in launches]
+    eager = results(actfuse.reference.norm_mlp, call)
+    torch.testing.assert_close(fused, eager, rtol=1e-4, atol=1e-4)
+
+
+def test_a_forced_plan_gives_way_where_it_does_not_apply(device):
+    plan = "whole:16x16x32w4s1 recompute:16x16x0w4s1:16x16x0w4s1"
+    names = check("mlp", make("mlp", device, gated=True), plan)
+    assert "stored_weight_grads_kernel" in names
+
+
+@pytest.mark.parametrize("path", ["fast", "whole:1x2 simple", "simple whole:16x16x0w4s1"])
+def test_an_unknown_path_is_refused(path):
+    with pytest.raises(ValueError, match="whole, epilogue, simple"), actfuse.force_path(path):
+        pass
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("op", ["linear_act", "mlp", "norm_mlp"])
+@pytest.mark.filterwarnings("error:actfuse will")
+def test_real_search_then_no_compilation_for_new_rows(cold, op, monkeypatch):
+    call = make(op, "cuda", torch.bfloat16, lead=(64, 65), width=192, hidden=384)
+    first = results(getattr(actfuse, op), call)
+    assert search.table_path(call["x"].device).exists()
+    torch.testing.assert_close(results(getattr(actfuse, op), call), first, rtol=0, atol=0)
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"])
+    )
+    monkeypatch.setattr(search, "find_plans", None)
+    for lead in ((3, 65), (32, 16), (129, 17)):
+        check(op, make(op, "cuda", torch.bfloat16, lead=lead, width=192, hidden=384))
+    assert not compiled

@@ -1,0 +1,125 @@
+"""The ops under torch.compile, torch.export and CUDA graphs, and as modules."""
+
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import timm.layers
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import actfuse
+from actfuse import library
+from actfuse.kernels.launch import record_launches
+from cases import OPS, leaves, make, results
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch._dynamo.reset()
+
+
+@pytest.mark.parametrize(
+    ("op", "path", "backend"),
+    [
+        ("bias_act", None, "aot_eager"),
+        ("linear_act", "simple", "aot_eager"),
+        ("mlp", "epilogue:32x32x32w4s2 epilogue:32x32x32w4s2", "aot_eager"),
+        ("norm_mlp", "whole:64x32x96w4s2 whole:64x32x0w4s2:64x64x0w4s3", "inductor"),
+    ],
+)
+def test_one_graph_for_every_row_count(device, op, path, backend):
+    counter = CompileCounterWithBackend(backend)
+    compiled = torch.compile(getattr(actfuse, op), backend=counter, fullgraph=True, dynamic=True)
+    with actfuse.force_path(path):
+        for lead in ((3, 7), (5, 9)):
+            call = make(op, device, lead=lead, act="prelu")
+            with record_launches() as launches:
+                found = results(compiled, call, torch.bfloat16)
+            assert any("backward" in launch.name for launch in launches)
+            expected = results(getattr(actfuse, op), call, torch.bfloat16)
+            torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_any_batch(device, strict, tmp_path):
+    model, x = actfuse.FusedMlp(24, 40, "swish_beta").to(device), torch.randn(3, 24, device=device)
+    shapes = ({0: torch.export.Dim("batch")},)
+    torch.export.save(
+        torch.export.export(model, (x,), dynamic_shapes=shapes, strict=strict), tmp_path / "mlp.pt2"
+    )
+    loaded = torch.export.load(tmp_path / "mlp.pt2").module()
+    x = torch.randn(9, 24, device=device, requires_grad=True)
+    with record_launches() as launches:
+        y = loaded(x)
+    assert launches
+    found, expected = ((out, torch.autograd.grad(out.sum(), x)) for out in (y, model(x)))
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_opcheck(device, op, monkeypatch):
+    seen = []
+    for name in ("forward", "backward"):
+        real = getattr(library, name)
+        monkeypatch.setattr(library, name, lambda *a, real=real: seen.append((real, a)) or real(*a))
+    results(getattr(actfuse, op), make(op, device, lead=(2, 3)))
+    monkeypatch.undo()
+    (forward, args), (backward, backward_args) = seen
+    torch.library.opcheck(forward, args)
+    detached = [a.detach() if torch.is_tensor(a) else a for a in backward_args]
+    torch.library.opcheck(backward, detached, test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("warm", [True, False], ids=["searched", "first seen in capture"])
+@pytest.mark.parametrize("op", OPS)
+def test_cuda_graph(op, warm):
+    call = make(op, "cuda", torch.bfloat16, lead=(8, 65), width=96, hidden=160 + 32 * warm)
+
+    def step():
+        y = getattr(actfuse, op)(**call)
+        return y.detach(), torch.autograd.grad(y.square().sum(), list(leaves(call).values()))
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream), actfuse.force_path(None if warm else "simple"):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        captured = step()
+    with torch.no_grad():
+        call["x"].normal_()
+    graph.replay()
+    torch.testing.assert_close(captured, step(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("act", "layer"), [("gelu", torch.nn.GELU), ("prelu", torch.nn.PReLU)])
+def test_fused_mlp_trades_weights_with_timm(device, act, layer):
+    stock = timm.layers.Mlp(24, 40, act_layer=layer).to(device)
+    fused, x = actfuse.FusedMlp(24, 40, act).to(device), torch.randn(5, 24, device=device)
+    fused.load_state_dict(stock.state_dict())
+    stock.load_state_dict(fused.state_dict())
+    norm = torch.nn.LayerNorm(24, eps=0.1).to(device)
+    for model in (fused, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+        with record_launches() as launches:
+            torch.testing.assert_close(model(x), stock(x))
+        assert launches
+    torch.testing.assert_close(fused.residual(x, norm), x + stock(norm(x)))
+    with pytest.raises(TypeError, match="LayerNorm"):
+        fused.residual(x, torch.nn.RMSNorm(24))
+
+
+def test_import_is_light_and_the_cpu_takes_the_reference(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    script = """
+import sys, torch, actfuse
+heavy = {"sympy", "timm", "torchvision", "torch._dynamo", "scipy", "typer"} & sys.modules.keys()
+assert not heavy, heavy
+assert actfuse.backend("cpu") == "eager" and actfuse.backend("cuda") == "triton"
+x, b = torch.randn(3, 8), torch.randn(8)
+assert torch.equal(actfuse.bias_act(x, b, "gelu"), torch.nn.functional.gelu(x + b))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,66 @@
+"""What each path keeps for backward, and how many kernels it launches."""
+
+import pytest
+import torch
+
+import actfuse
+from actfuse import reference
+from actfuse.kernels.launch import record_launches
+from cases import make, results
+
+ROWS = 64
+VIT = {"lead": (ROWS,), "width": 192, "hidden": 384}
+
+
+def bytes_kept_per_token(function, call):
+    """Of all saved storage but the parameters themselves."""
+    own = {
+        v.untyped_storage().data_ptr() for k, v in call.items() if torch.is_tensor(v) and k != "x"
+    }
+    saved = {}
+
+    def pack(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        y = function(**call)
+    assert y.requires_grad
+    return sum(size for address, size in saved.items() if address not in own) / ROWS
+
+
+@pytest.mark.parametrize("op", ["mlp", "norm_mlp"])
+@pytest.mark.parametrize(("path", "kept"), [("whole", 384), ("epilogue", 1152), ("simple", 1152)])
+def test_bytes_kept(device, op, path, kept):
+    call = make(op, device, torch.bfloat16, **VIT)
+    with actfuse.force_path(path):
+        assert bytes_kept_per_token(getattr(actfuse, op), call) == kept
+
+
+def test_eager_keeps_five_times_the_input():
+    assert bytes_kept_per_token(reference.mlp, make("mlp", "cpu", torch.bfloat16, **VIT)) == 1920
+
+
+def test_autocast_keeps_the_fp32_stream_and_no_copy(device):
+    call = make("norm_mlp", device, **VIT)
+    with actfuse.force_path("whole"), torch.autocast(device.type, torch.bfloat16):
+        assert bytes_kept_per_token(actfuse.norm_mlp, call) == 768
+
+
+@pytest.mark.parametrize(("op", "backward"), [("mlp", 3), ("norm_mlp", 4)])
+def test_launches_on_the_whole_path(device, op, backward):
+    with actfuse.force_path("whole"), record_launches() as launches:
+        results(getattr(actfuse, op), make(op, device, torch.bfloat16, **VIT))
+    assert launches[0].name == "whole_forward_kernel"
+    assert len(launches) == 1 + backward
+
+
+@pytest.mark.parametrize("path", ["whole", "epilogue"])
+@pytest.mark.parametrize("packed", [True, False])
+def test_gated_weights_are_read_where_they_are(device, path, packed):
+    call = make("mlp", device, gated=True)
+    halves = call["w1"].chunk(2) if packed else tuple(h.clone() for h in call["w1"].chunk(2))
+    with actfuse.force_path(path), record_launches() as launches:
+        actfuse.mlp(**call if packed else call | {"w1": halves})
+    read = {arg.data_ptr() for arg in launches[0].args if torch.is_tensor(arg)}
+    assert {half.data_ptr() for half in halves} <= read

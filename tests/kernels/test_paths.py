@@ -1,0 +1,179 @@
+"""Every op on every path against the bound for sums, on ragged shapes."""
+
+import itertools
+
+import pytest
+import torch
+
+import actfuse
+from actfuse import plans
+from actfuse.plans import Layer, Plan
+from cases import DTYPES, ROUTES, assert_as_accurate, check, make, results, three_ways
+
+STUDY_WIDTHS = (96, 192, 384)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("op", "path"), ROUTES)
+def test_ragged_shapes(device, op, path, dtype):
+    check(op, make(op, device, dtype, lead=(5, 13), width=70, hidden=431, act="swish_beta"), path)
+
+
+@pytest.mark.parametrize("path", ["whole", "epilogue"])
+@pytest.mark.parametrize("act", actfuse.list_activations())
+def test_every_activation_inside_the_products(device, act, path):
+    names = check("mlp", make("mlp", device, torch.float16, lead=(67,), act=act), path)
+    assert f"{path}_backward_kernel" in names
+
+
+@pytest.mark.parametrize(("op", "path"), ROUTES)
+def test_gpu_tiles_over_several_programs(device, gpu_tiles, op, path):
+    call = make(op, device, torch.bfloat16, lead=(7, 19), width=40, hidden=150, act="prelu")
+    check(op, call, path)
+
+
+def test_programs_that_walk_several_row_tiles(device, gpu_tiles):
+    check("bias_act", make("bias_act", device, lead=(1700,), hidden=128, act="prelu"))
+    check("norm_mlp", make("norm_mlp", device, lead=(3, 27), width=512, hidden=16), "simple")
+
+
+def candidate_plans(layer, arch):
+    """Each forward and each backward candidate at least once."""
+    forward, backward = plans.candidates(layer, arch)
+    count = max(len(forward), len(backward))
+    pairs = zip(itertools.cycle(forward), itertools.cycle(backward))
+    return [str(Plan(*pair)) for pair in itertools.islice(pairs, count)]
+
+
+def study_plans(archs, **flags):
+    layers = [
+        Layer("gelu", torch.bfloat16, torch.bfloat16, w, 2 * w, w, **flags) for w in STUDY_WIDTHS
+    ]
+    return [(a.width, plan) for a in layers for arch in archs for plan in candidate_plans(a, arch)]
+
+
+@pytest.mark.parametrize(("width", "plan"), study_plans([90, 80]))
+def test_every_candidates_tiles(device, width, plan):
+    shape = {"lead": (3, 47), "width": width, "hidden": 72}
+    check("norm_mlp", make("norm_mlp", device, torch.float16, **shape, scaled=False), plan)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize(
+    ("op", "gated", "width", "plan"),
+    [(op, False, *case) for op in ("mlp", "norm_mlp") for case in study_plans([90])]
+    + [("mlp", True, *case) for case in study_plans([90], gated=True)],
+)
+def test_every_candidate_at_full_size(op, gated, width, plan, dtype):
+    """Deep pipelines only fill, and so only fail, on many tiles."""
+    shape = {"lead": (255, 65), "width": width, "hidden": 2 * width}
+    call = make(op, "cuda", dtype, **shape, gated=gated, scaled=False)
+    first, *others, _ = three_ways(op, call, plan)
+    assert_as_accurate(first, *others)
+    with actfuse.force_path(plan):
+        torch.testing.assert_close(results(getattr(actfuse, op), call), first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("act", ["sigmoid", "swish_beta"])
+def test_weight_gradients_without_transients(device, act):
+    plan = "whole:32x32x64w4s2 recompute:32x32x0w4s2:16x32x0w4s2"
+    call = make("mlp", device, torch.bfloat16, lead=(75,), out=50, act=act)
+    assert "recomputed_weight_grads_kernel" in check("mlp", call, plan)
+
+
+@pytest.mark.parametrize("path", plans.PATHS)
+@pytest.mark.parametrize(("width", "out"), [(1, 5), (16, 200), (200, 16), (385, 33)])
+def test_other_widths_in_and_out(device, width, out, path):
+    call = make("mlp", device, lead=(9,), width=width, hidden=33, out=out)
+    with actfuse.force_path(path):
+        check("mlp", call)
+
+
+@pytest.mark.parametrize("path", plans.PATHS)
+@pytest.mark.parametrize("form", ["packed", "pairs", "weight pair", "bias pair", "no bias"])
+def test_gated(device, form, path):
+    op = "norm_mlp" if form == "pairs" else "mlp"
+    call = make(op, device, torch.bfloat16, lead=(5, 13), gated=True, act="swish_beta")
+    halves = {n: tuple(h.detach().requires_grad_() for h in call[n].chunk(2)) for n in ("w1", "b1")}
+    call |= {
+        "packed": {},
+        "pairs": halves,
+        "weight pair": {"w1": halves["w1"]},
+        "bias pair": {"b1": (None, halves["b1"][1])},
+        "no bias": {"w1": halves["w1"], "b1": None, "b2": None},
+    }[form]
+    check(op, call, path)
+
+
+def test_the_twins_compute_what_the_docs_say():
+    c = make("norm_mlp", "cpu", torch.float64, gated=True, act="silu")
+    x, F = c["x"], torch.nn.functional
+    gate, up = F.linear(
+        F.layer_norm(x, (24,), c["norm_weight"], c["norm_bias"]), c["w1"], c["b1"]
+    ).chunk(2, -1)
+    branch = F.linear(F.silu(gate) * up, c["w2"], c["b2"])
+    expected = x + c["keep"][:, None, None] * c["scale"] * branch
+    torch.testing.assert_close(actfuse.reference.norm_mlp(**c), expected)
+    c = make("linear_act", "cpu", torch.float64)
+    expected = F.gelu(c["x"] @ c["weight"].T + c["bias"])
+    torch.testing.assert_close(actfuse.reference.linear_act(**c), expected)
+
+
+@pytest.mark.parametrize(
+    ("op", "path", "dtype", "act"),
+    [
+        ("bias_act", "simple", torch.float32, "swish_beta"),
+        ("bias_act", "simple", torch.float16, "prelu"),
+        ("mlp", "whole", torch.bfloat16, "swish_beta"),
+        ("mlp", "epilogue", torch.float16, "prelu"),
+    ],
+)
+def test_scalar_gradient_pooled_over_seeds(device, op, path, dtype, act):
+    draws = []
+    for seed in range(32):
+        torch.manual_seed(seed)
+        call = make(op, device, dtype, act=act, params=1)
+        call = {
+            k: v.detach() if torch.is_tensor(v) and k != "param" else v for k, v in call.items()
+        }
+        if path == "whole":
+            call["x"].requires_grad_()
+        draws.append([found["param"] for found in three_ways(op, call, path)[:3]])
+    assert_as_accurate(*({"param": torch.cat(side)} for side in zip(*draws, strict=True)))
+
+
+@pytest.mark.parametrize("path", plans.PATHS)
+def test_small_and_zero_layer_scale(device, path):
+    call = make("norm_mlp", device)
+    call["scale"] = (torch.arange(24, device=device) % 2 * 1e-5).requires_grad_()
+    check("norm_mlp", call, path, autocast=torch.bfloat16)
+
+
+@pytest.mark.parametrize("path", plans.PATHS)
+def test_layer_norm_keeps_its_digits_far_from_zero(device, path):
+    call = make("norm_mlp", device, lead=(3, 21), width=40)
+    call["x"] = (call["x"].detach() + 100).requires_grad_()
+    check("norm_mlp", call | {"eps": 0.0}, path, autocast=torch.float16)
+
+
+@pytest.mark.parametrize(
+    "plan", ["whole", "epilogue", "simple", "simple recompute:16x16x0w4s1:16x16x0w4s1"]
+)
+def test_padding_never_reaches_a_sum(device, plan):
+    """The rows past the end see z = bias, which overflows here while no real row does."""
+    call = make("mlp", device, lead=(5,), act="expm1_rational")
+    with torch.no_grad():
+        call["x"][:, 0], call["w1"][:, 0], call["b1"][:] = 1, -110, 110
+    fused, _, truth, _ = three_ways("mlp", call, plan)
+    torch.testing.assert_close(fused, truth, check_dtype=False, rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize(("op", "path"), ROUTES)
+def test_same_bits_on_every_call(device, op, path):
+    call = make(op, device, torch.bfloat16, act="prelu", params=1)
+    with actfuse.force_path(path):
+        first, second = (results(getattr(actfuse, op), call) for _ in range(2))
+        with torch.no_grad():
+            assert torch.equal(getattr(actfuse, op)(**call), first["y"])
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
