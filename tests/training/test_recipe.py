@@ -121,7 +121,7 @@ def test_the_flat_optimizer_is_adamw(clip_each, device):
 
 
 def test_the_teacher_is_a_copy_that_follows_the_student(quick, few_digits):
-    step = TrainingStep(quick.for_pretraining().replace(epochs=3), few_digits)
+    step = TrainingStep(quick.for_pretraining(), few_digits)
     dino = step.objective
     teacher, student = dino.teacher.state_dict(), dino.student.state_dict()
     torch.testing.assert_close(teacher, student, rtol=0, atol=0)

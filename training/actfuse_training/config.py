@@ -50,10 +50,11 @@ RECIPES: dict[tuple[Preset, Phase], Recipe] = {
         start_lr=1e-6,
         weight_decay=(0.04, 0.04),
     ),
+    # Few, large steps: in Triton's interpreter a step costs much the same up to 1,024 tokens.
     ("tiny", "pretrain"): Recipe(
-        epochs=3,
-        batch_size=64,
-        lr=2e-3,
+        epochs=2,
+        batch_size=192,
+        lr=1e-3,
         warmup=1,
         start_lr=0.0,
         weight_decay=(0.04, 0.4),
@@ -62,7 +63,7 @@ RECIPES: dict[tuple[Preset, Phase], Recipe] = {
         momentum=0.99,
     ),
     ("tiny", "finetune"): Recipe(
-        epochs=20, batch_size=64, lr=3e-3, warmup=2, start_lr=1e-6, weight_decay=(0.04, 0.04)
+        epochs=15, batch_size=192, lr=6e-3, warmup=2, start_lr=1e-6, weight_decay=(0.04, 0.04)
     ),
 }
 
