@@ -24,14 +24,15 @@ def build(formula: Formula) -> tuple[Activation, list[str]]:
 
 def _build(formula: Formula) -> tuple[Activation, list[str]]:
     value = stable_form(formula)
-    for name in list_activations():
-        same = get_activation(name)
-        if value == built_in(name, X) and (same.param_init is None) == (formula.a is None):
-            return replace(same, name=formula.text, param_init=formula.a), []
-
     known = truths(formula)
     if all(sample.truth is None for sample in known):
         raise ValueError(f"the formula {formula.text} is undefined for every x")
+    for name in list_activations():
+        same = get_activation(name)
+        if value == built_in(name, X) and (same.param_init is None) == (formula.a is None):
+            found = problems(formula, kernel_samples(value, formula, known))
+            return replace(same, name=formula.text, param_init=formula.a), found
+
     value = keeping_nan(value, formula)
 
     def mended(measure: Callable[..., list[Sample]]) -> tuple[Expr, list[Sample]]:

@@ -201,8 +201,10 @@ def _signature(expr: Expr) -> Any:
     if expr.is_Mul and sympy.count_ops(expr) < 8 and all(map(_is_low_degree, expr.args)):
         expr = sympy.expand_mul(expr)
     parts = [_signature(arg) for arg in expr.args]
+    if expr.is_Mul:
+        parts = [part for part in parts if part != _signature(ONE)]  # sqrt(2) / sqrt(2), rounded
     if expr.is_Add or expr.is_Mul:
-        parts = sorted((part for part in parts if part != _signature(ONE)), key=str)
+        parts.sort(key=str)
         if len(parts) == 1:
             return parts[0]
     return (type(expr).__name__, *parts) if parts else str(expr)
