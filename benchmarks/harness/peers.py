@@ -1,0 +1,86 @@
+"""What a user would write without actfuse: textbook formulas between linear layers."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from actfuse.operands import Operands
+
+Call = Callable[[Operands], Tensor]
+EPS = 1e-6
+
+# Not actfuse.reference, whose guards against overflow would slow the peers down.
+TEXTBOOK: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "identity": lambda x, a: x,
+    "relu": lambda x, a: F.relu(x),
+    "relu2": lambda x, a: F.relu(x).square(),
+    "prelu": lambda x, a: F.prelu(x, a),
+    "leaky_relu": lambda x, a: F.leaky_relu(x),
+    "elu": lambda x, a: F.elu(x),
+    "selu": lambda x, a: F.selu(x),
+    "sigmoid": lambda x, a: torch.sigmoid(x),
+    "tanh": lambda x, a: torch.tanh(x),
+    "softplus": lambda x, a: F.softplus(x),
+    "gelu": lambda x, a: F.gelu(x),
+    "gelu_tanh": lambda x, a: F.gelu(x, approximate="tanh"),
+    "swish_beta": lambda x, a: x * torch.sigmoid(a * x),
+    "silu": lambda x, a: F.silu(x),
+    "quick_gelu": lambda x, a: x * torch.sigmoid(1.702 * x),
+    "mish": lambda x, a: F.mish(x),
+    "x2_sigmoid": lambda x, a: x * x * torch.sigmoid(x),
+    "expm1_rational": lambda x, a: torch.expm1(x) / (1 + x * x),
+}
+
+
+def _layers(hidden: Callable[[Tensor, Operands], Tensor]) -> Call:
+    """The op around a hidden value. `F.linear` is all that `nn.Linear` runs."""
+
+    def call(o: Operands) -> Tensor:
+        if o.norm_weight is None:
+            h = hidden(o.x, o)
+            return h if o.w2 is None else F.linear(h, o.w2, o.b2)
+        normed = F.layer_norm(o.x, o.x.shape[-1:], o.norm_weight, o.norm_bias, EPS)
+        branch = F.linear(hidden(normed, o), o.w2, o.b2)
+        if o.scale is not None:
+            branch = o.scale * branch
+        return o.x + branch * o.keep.to(branch.dtype).view(-1, 1, 1)
+
+    return call
+
+
+def _first(x: Tensor, o: Operands) -> Tensor:
+    return x + o.b1 if o.w1 is None else F.linear(x, o.w1, o.b1)
+
+
+def eager(act: str) -> Call:
+    function = TEXTBOOK[act]
+
+    def hidden(x: Tensor, o: Operands) -> Tensor:
+        h = function(_first(x, o), o.param)
+        return h if o.w_up is None else h * F.linear(x, o.w_up, o.b_up)
+
+    return _layers(hidden)
+
+
+def addmm_activation(op: str, act: str) -> Call | None:
+    """cuBLAS's own epilogue, which has no backward. Its GELU is the tanh one."""
+    if op not in ("linear_act", "mlp") or act not in ("relu", "gelu_tanh"):
+        return None
+    return _layers(lambda x, o: torch._addmm_activation(o.b1, x, o.w1.T, use_gelu=act != "relu"))
+
+
+def liger(op: str, act: str) -> Call | None:
+    """Where liger-kernel is installed and has the function. Its GELU is the tanh one too."""
+    gated = op == "gated_mlp"
+    known = {"silu": "SiLUMul", "gelu_tanh": "GELUMul"} if gated else {"relu2": "ReLUSquared"}
+    if act not in known or find_spec("liger_kernel") is None:
+        return None
+    import liger_kernel.ops
+
+    apply = getattr(liger_kernel.ops, f"Liger{known[act]}Function").apply
+    if gated:
+        return _layers(lambda x, o: apply(_first(x, o), F.linear(x, o.w_up, o.b_up)))
+    return _layers(lambda x, o: apply(_first(x, o)))
