@@ -266,7 +266,7 @@ def reference_function(value: Expr, learnable: bool) -> Reference:
     plain = _TorchWriter()
     plain.lines += ["dtype = z.dtype", "z = z.to(torch.promote_types(dtype, torch.float32))"]
     plain.lines += ["a = a.to(z.dtype)"] * learnable
-    result = _AutogradWriter(plain, learnable).name(value)
+    result = _AutogradWriter(plain, learnable).tensor(value)
     return _torch_function([*plain.lines, f"return {result}.to(dtype)"])
 
 

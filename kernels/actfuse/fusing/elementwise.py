@@ -1,5 +1,6 @@
 """Reads an activation out of a trace, as a formula that keeps its constants and its kinks."""
 
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
+from torch.nn.parameter import is_lazy
 
 from actfuse.activations import get_activation, list_activations
 from actfuse.fusing.layers import child, joined, tensor_at
@@ -24,13 +26,38 @@ class Expression(NamedTuple):
 
     def is_activation(self, owner: nn.Module) -> bool:
         """A bare scale or shift, such as LayerScale, is elementwise too, but marks no MLP."""
-        declared = any(type(child(owner, path)) is ActivationLayer for path in self.bypassed)
-        return declared or bool(re.search(r"\w\(|\^|\bx\b.*\bx\b", self.text))
+        return bool(self.layers(owner) or re.search(r"\w\(|\^|\bx\b.*\bx\b", self.text))
+
+    def layers(self, owner: nn.Module) -> list[ActivationLayer]:
+        modules = [child(owner, path) for path in self.bypassed]
+        return [module for module in modules if type(module) is ActivationLayer]
+
+
+def _layer_text(layer: ActivationLayer) -> str:
+    name = layer.name
+    return f"({name}(x))" if name in list_activations() else f"({name.partition(';')[0]})"
 
 
 def _clamp(u: str, min: Any = None, max: Any = None) -> str:
-    u = u if min is None else f"where({u} < {min}, {min}, {u})"
-    return u if max is None else f"where({u} > {max}, {max}, {u})"
+    if isinstance(min, str) or isinstance(max, str):
+        raise TypeError("a tensor as a bound")
+    for name, sign, bound in (("max", "<", min), ("min", ">", max)):
+        if bound is not None:
+            u = (
+                f"where({u} {sign} {bound}, {bound}, {u})"
+                if _clamp_slope()
+                else f"{name}({u}, {bound})"
+            )
+    return u
+
+
+@functools.cache
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _clamp_slope() -> float:
+    """At the bound itself, which is 1 or 0 by the release of PyTorch."""
+    z = torch.zeros((), device="cpu", requires_grad=True)
+    return torch.autograd.grad(z.clamp(min=0), z)[0].item()
 
 
 def _extreme(name: str) -> Callable[..., str]:
@@ -117,8 +144,12 @@ def read_activation(owner: nn.Module, source: fx.Node) -> tuple[Expression, list
     return best
 
 
-def name_for(text: str) -> str:
-    """What the ops take for `text`: the name of a built-in wherever it is one."""
+def name_for(owner: nn.Module, expression: Expression) -> str:
+    """What the ops take for `expression`: the name of a built-in wherever it is one."""
+    text = expression.text
+    for layer in expression.layers(owner):
+        if text == _layer_text(layer):
+            return layer.name
     direct = re.fullmatch(r"\(*(\w+)\(x\)+", text)
     if direct and direct[1] in list_activations():
         return direct[1]
@@ -202,10 +233,11 @@ def read_module(module: nn.Module) -> tuple[Expression, bool] | None:
     if type(module) is nn.Identity:
         return Expression("x", None, ("",)), False
     if type(module) is ActivationLayer:
-        name = module.name
-        text = f"{name}(x)" if name in list_activations() else name.partition(";")[0]
-        return Expression(f"({text})", None if module.weight is None else "weight", ("",)), False
-    if isinstance(module, nn.Dropout) or any(p.dim() > 1 for p in module.parameters()):
+        param = None if module.weight is None else "weight"
+        return Expression(_layer_text(module), param, ("",)), False
+    if isinstance(module, nn.Dropout) or any(
+        is_lazy(p) or p.dim() > 1 for p in module.parameters()
+    ):
         return None
     try:
         graphs = trace(module, "forward")
@@ -217,7 +249,7 @@ def read_module(module: nn.Module) -> tuple[Expression, bool] | None:
         expression = found[0]._replace(bypassed=("", *found[0].bypassed))
         if not expression.is_activation(module):
             return None
-        if not same_activation(module, name_for(expression.text), expression.param):
+        if not same_activation(module, name_for(module, expression), expression.param):
             return None
     except Unfusable:
         return None

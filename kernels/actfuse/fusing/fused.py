@@ -60,17 +60,23 @@ class FusedWhole(Fused, FusedMlp):
 
 
 def _idle_tail(module: nn.Module, program: Program) -> bool:
-    return all(passes_through(child(module, step.target)) for step in program.steps[1:-1])
+    return all(passes_through(child(module, path)) for path in program.tail or ())
 
 
 def install(module: nn.Module, programs: Programs) -> None:
-    whole = list(programs) == ["forward"] and all(
-        program.tail is not None
-        and program.mlps[0].last is not None
-        and all(type(child(module, path)) in (nn.Dropout, nn.Identity) for path in program.tail)
-        for program in programs["forward"]
+    cls = original_class(module)
+    own = {*dir(cls), *vars(module), *module._modules, *module._parameters, *module._buffers}
+    whole = (
+        own.isdisjoint(("residual", "arguments"))
+        and list(programs) == ["forward"]
+        and all(
+            program.tail is not None
+            and program.mlps[0].last is not None
+            and all(type(child(module, path)) in (nn.Dropout, nn.Identity) for path in program.tail)
+            for program in programs["forward"]
+        )
     )
-    module.__class__ = _subclass(original_class(module), tuple(programs), whole)
+    module.__class__ = _subclass(cls, tuple(programs), whole)
     vars(module)["_programs"] = programs
 
 

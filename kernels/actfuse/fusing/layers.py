@@ -19,7 +19,9 @@ _SETTINGS = (bool, int, float, str, type(None), FunctionType, BuiltinFunctionTyp
 
 def child(module: Any, path: str) -> Any:
     """The submodule at a dotted path, `module` itself for "", or None if there is none."""
-    for name in path.split(".") if path else ():
+    if "." not in path:
+        return module._modules.get(path) if path else module
+    for name in path.split("."):
         module = None if module is None else module._modules.get(name)
     return module
 
@@ -81,7 +83,7 @@ def looks_linear(module: nn.Module) -> bool:
     if hasattr(module, "in_features") and hasattr(module, "out_features"):
         return True
     weight = module._parameters.get("weight")
-    if weight is not None:
+    if weight is not None and not nn.parameter.is_lazy(weight):
         pointwise = weight.dim() >= 2 and all(size == 1 for size in weight.shape[2:])
         return pointwise and not isinstance(module, nn.Embedding)
     return any(isinstance(part, nn.Linear) for part in module.children())

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import fx, nn
+from torch.nn.parameter import is_lazy
 
 from actfuse.fusing.elementwise import name_for, operation, read_activation
 from actfuse.fusing.layers import (
@@ -35,6 +36,8 @@ def as_linear(owner: nn.Module, path: str) -> Linear | None:
     layer = child(owner, path)
     kind = type(layer)
     if not {"weight", "bias"} <= set(layer._parameters) or kind.__call__ is not nn.Module.__call__:
+        return None
+    if is_lazy(layer.weight):
         return None
     if isinstance(layer, nn.Linear):
         return Linear(path, kind, False) if kind.forward is nn.Linear.forward else None
@@ -94,7 +97,7 @@ def _front(owner: nn.Module, node: fx.Node, first: Linear) -> Match | None:
         if found is None or not found[0].is_activation(owner):
             continue
         expression, nodes = found[0], [node, *found[1]]
-        mlp = Mlp(first, name_for(expression.text), expression.param)
+        mlp = Mlp(first, name_for(owner, expression), expression.param)
         gate = _gate_partner(nodes[-1])
         if halves:
             if gate is None or gate[1] is not halves[1 - half]:
@@ -217,7 +220,15 @@ def build_program(
         tuple(Step(*step, free) for step, free in zip(steps, frees, strict=True)),
         tuple(match.mlp for match in matches),
         (_bypassed(owner, "", method), *(_bypassed(owner, path, "forward") for path in paths)),
+        _tail(steps) if len(inputs) == 1 else None,
     )
+
+
+def _tail(steps: list[tuple[Any, ...]]) -> tuple[str, ...] | None:
+    kinds = ["mlp", *["call_module"] * (len(steps) - 2), "output"]
+    chain = [(kind, (Ref(index),), {}) for index, kind in enumerate(kinds)]
+    chained = chain == [(kind, args, kwargs) for kind, _, args, kwargs in steps]
+    return tuple(step[1] for step in steps[1:-1]) if chained else None
 
 
 def _plain(value: Any, refs: dict[fx.Node, Ref]) -> Any:

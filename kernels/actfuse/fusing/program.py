@@ -12,6 +12,7 @@ from actfuse.fusing.layers import (
     has_plain_weights,
     hooked,
     is_plain,
+    original_class,
     passes_through,
     tensor_at,
 )
@@ -143,7 +144,7 @@ class Bypassed(NamedTuple):
     def obstacle(self, owner: nn.Module) -> str | None:
         module = child(owner, self.path)
         if self.kind is not None:
-            if type(module) is not self.kind:
+            if original_class(module) is not self.kind:
                 return self.path + " has been replaced"
             if hooked(module):
                 return self.path + " has hooks"
@@ -161,6 +162,7 @@ class Program:
     steps: tuple[Step, ...]
     mlps: tuple[Mlp, ...]
     bypassed: tuple[Bypassed, ...]
+    tail: tuple[str, ...] | None  # if the steps are just one MLP and a chain of modules: those
 
     def obstacle(self, owner: nn.Module) -> str | None:
         """Why the steps would not do what the module's own code does, as things stand."""
@@ -179,21 +181,17 @@ class Program:
 
     def run(self, owner: nn.Module, inputs: list[Tensor], ops: Any) -> Any:
         """`ops` is `actfuse.ops`, or `actfuse.reference` to check the steps themselves."""
+        if self.tail is not None:  # the usual case, at less cost to the host
+            y = self.mlps[0].run(owner, inputs[0], ops)
+            for path in self.tail:
+                y = child(owner, path)(y)
+            return y
         results: list[Any] = list(inputs)
         for step in self.steps:
             results.append(_perform(step, owner, results, ops))
             for index in step.frees:
                 results[index] = None
         return results[-1]
-
-    @property
-    def tail(self) -> tuple[str, ...] | None:
-        """If the steps are one MLP of the input and then a chain of modules: those modules."""
-        kinds = [step.kind for step in self.steps]
-        if len(self.inputs) != 1 or kinds != ["mlp", *["call_module"] * (len(kinds) - 2), "output"]:
-            return None
-        chained = all(s.args == (Ref(i),) and not s.kwargs for i, s in enumerate(self.steps))
-        return tuple(step.target for step in self.steps[1:-1]) if chained else None
 
 
 def _perform(step: Step, owner: nn.Module, results: list[Any], ops: Any) -> Any:

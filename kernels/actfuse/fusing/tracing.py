@@ -5,6 +5,7 @@ calls. Unlike `torch.fx.symbolic_trace`, this patches nothing globally, and it r
 whose trace would not tell the whole story.
 """
 
+import gc
 import inspect
 import operator
 import random
@@ -83,7 +84,7 @@ def _trace(
     del inputs
     if drew:
         raise Unfusable(f"{method} draws random numbers of its own")
-    if state != tracer.state() or any(proxy() is not None for proxy in tracer.values):
+    if state != tracer.state() or tracer.leaked():
         raise Unfusable(f"{method} stores values as it runs")
     for node in list(tracer.graph.nodes):
         if node.op == "get_attr" and not node.users:
@@ -146,6 +147,13 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
                 twin._modules[name] = _Leaf(self, part, inner)
         self.twins.append(twin)
         return twin
+
+    def leaked(self) -> bool:
+        """Whether the traced code has kept hold of a value."""
+        for generation in (1, 2):  # unpacking a proxy leaves it in a reference cycle
+            if any(proxy() is not None for proxy in self.values):
+                gc.collect(generation)
+        return any(proxy() is not None for proxy in self.values)
 
     def state(self) -> list[tuple[str, list[int]]]:
         """Changes if the traced code assigns to an attribute of a twin or fills a container."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 from actfuse import reference
 from actfuse.activations import get_activation
@@ -26,17 +26,18 @@ def _twin(module: nn.Module, training: bool, convert: Callable[[Tensor], Tensor]
     return twin
 
 
-def _observe(function: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
-    """The outputs, the inputs as they are afterwards, and the gradients of the inputs."""
+def _observe(function: Callable[..., Any], inputs: list[Tensor]) -> tuple[Any, list[Tensor]]:
+    """The form of the result; then its tensors, the inputs afterwards, and their gradients."""
     device = inputs[0].device
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
         leaves = [tensor.clone().requires_grad_() for tensor in inputs]
         given = [leaf.clone() for leaf in leaves]
-        outputs = [out for out in tree_leaves(function(*given)) if isinstance(out, Tensor)]
+        items, form = tree_flatten(function(*given))
+        outputs = [item for item in items if isinstance(item, Tensor)]
         weighted = [out * _ramp(out) for out in outputs if out.requires_grad]
         total = torch.stack([term.sum().float() for term in weighted]).sum()
         gradients = torch.autograd.grad(total, leaves, materialize_grads=True)
-    return [tensor.detach() for tensor in (*outputs, *given, *gradients)]
+    return form, [tensor.detach() for tensor in (*outputs, *given, *gradients)]
 
 
 def _ramp(like: Tensor) -> Tensor:
@@ -56,10 +57,10 @@ def same_activation(module: nn.Module, act: str, param: str | None) -> bool:
     z = torch.arange(-200, 201, dtype=torch.float64, device="cpu").div(49.3).sinh()[:, None]
     z = z.expand(-1, 1 if a is None else len(a))
     try:
-        expected = _observe(twin.forward, [z])
+        _, expected = _observe(twin.forward, [z])
     except Exception:  # the model's own code
         return False
-    found = _observe(lambda z: get_activation(act).reference(z, a), [z])
+    _, found = _observe(lambda z: get_activation(act).reference(z, a), [z])
     return all(
         ours.shape == theirs.shape and torch.allclose(ours, theirs, 1e-6, 1e-8, equal_nan=True)
         for ours, theirs in zip(found[::2], expected[::2], strict=True)
@@ -87,11 +88,14 @@ def same_linear_map(layer: nn.Module) -> bool:
 def check_program(module: nn.Module, method: str, program: Program, training: bool) -> None:
     """Raises `Unfusable` unless `program` repeats the method on a few rows, with its gradients."""
     weight, _ = program.mlps[0].first.tensors(module)
-    if weight.is_meta:
+    if weight.is_meta or program.obstacle(module):  # no values, or it will not be fused
         return
 
     def frozen(tensor: Tensor) -> Tensor:
         return tensor.clone() if tensor.is_inference() else tensor.detach()
+
+    def replacement(*inputs: Tensor) -> Any:
+        return program.run(_twin(module, training, frozen), list(inputs), reference)
 
     generator = torch.Generator().manual_seed(0)
     for rows in ((2, 3), (3,), (2, 2, 2)):
@@ -99,15 +103,14 @@ def check_program(module: nn.Module, method: str, program: Program, training: bo
         drawn = [torch.randn(shape, generator=generator, device="cpu") for _ in program.inputs]
         inputs = [tensor.to(weight.device, weight.dtype) for tensor in drawn]
         try:
-            expected = _observe(getattr(_twin(module, training, frozen), method), inputs)
+            form, expected = _observe(getattr(_twin(module, training, frozen), method), inputs)
         except Exception:  # the model's own code, which may want another shape
             continue
-        twin = _twin(module, training, frozen)
         try:
-            found = _observe(lambda *x, twin=twin: program.run(twin, list(x), reference), inputs)
+            our_form, found = _observe(replacement, inputs)
         except Exception as error:  # the ops' own checks, such as for mixed dtypes
             raise Unfusable(f"the fused op refuses it ({error})") from error
-        if len(found) != len(expected) or not all(map(_close, found, expected)):
+        if (our_form, len(found)) != (form, len(expected)) or not all(map(_close, found, expected)):
             raise Unfusable(f"on a probe, {method} does not do what its trace says")
         return
     raise Unfusable(f"{method} does not run on a probe of width {weight.shape[1]}")

@@ -1,0 +1,207 @@
+import math
+import warnings
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import actfuse
+from actfuse.accuracy import activation_errors, probe_inputs
+from actfuse.activations import get_activation
+from actfuse.formula.codegen import kernel_twin, outputs_of, reference_function
+from actfuse.formula.definitions import DEFINITIONS
+from actfuse.formula.precise import evaluate, mp
+from actfuse.formula.rewrite import stable_form
+from actfuse.formula.syntax import parse
+from actfuse.kernels.launch import record_launches
+
+
+def run(op, act, z, a=None):
+    """The value and the slopes by z and by a, with one `a` for each element."""
+    z = z.detach().requires_grad_()
+    init = get_activation(act).param_init
+    a = None if init is None else torch.full_like(z, init if a is None else a).requires_grad_()
+    y = op(z, None, act, param=a)
+    leaves = [z] if a is None else [z, a]
+    return y.detach(), *torch.autograd.grad(y.sum(), leaves, materialize_grads=True)
+
+
+def truth(text, points, a):
+    """The same by central differences in 512 bits, and whether every point is free of kinks."""
+    tree, h, a = parse(text).tree, mp.ldexp(1, -100), mp.mpf(a)
+    rows = []
+    for x in map(mp.mpf, points.tolist()):
+        value = evaluate(tree, x, a)
+        slopes = [(evaluate(tree, x + h, a) - value) / h, (evaluate(tree, x, a + h) - value) / h]
+        lefts = [(value - evaluate(tree, x - h, a)) / h, (value - evaluate(tree, x, a - h)) / h]
+        smooth = all(abs(left - right) < 1e-9 for left, right in zip(lefts, slopes, strict=True))
+        rows.append([float(v) if smooth else math.nan for v in (value, *slopes)])
+    return torch.tensor(rows, dtype=torch.float64).T
+
+
+POINTS = torch.tensor([-2.31, -0.77, -0.013, 0.21, 0.93, 1.87])
+
+
+@settings(max_examples=120)
+@given(st.data())
+def test_rewriting_and_both_derivatives_agree_with_high_precision(defined_formula, data):
+    text = data.draw(defined_formula)
+    expected = truth(text, POINTS, 0.75)
+    assume(expected.abs().max() < 1e6)
+    value = stable_form(parse(text))
+    z = POINTS.double().requires_grad_()
+    a = torch.full_like(z, 0.75).requires_grad_()
+    y = reference_function(value, True)(z, a) + z * 0
+    eager = y, *torch.autograd.grad(y.sum(), [z, a], materialize_grads=True)
+    for results, digits in ((eager, 1e-8), (kernel_twin(outputs_of(value))(z, a), 1e-5)):
+        found = torch.stack([z * 0 + result for result in results])
+        torch.testing.assert_close(found, expected, rtol=digits, atol=digits)
+
+
+@pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@settings(max_examples=30)
+@given(st.data())
+def test_generated_kernels_agree_with_high_precision(on, defined_formula, data):
+    if actfuse.backend(on) == "eager":
+        pytest.skip("needs Triton's interpreter: run with TRITON_INTERPRET=1")
+    text = data.draw(defined_formula)
+    expected = truth(text, POINTS, 0.75)
+    assume(expected.abs().max() < 100)
+    with warnings.catch_warnings(action="ignore"), record_launches() as launches:
+        found = torch.stack(run(actfuse.bias_act, text, POINTS.to(on), 0.75)).double().cpu()
+    assert len(launches) >= 2
+    torch.testing.assert_close(found, expected[: len(found)], rtol=1e-4, atol=2e-5)
+
+
+def test_every_built_in_has_a_definition_with_its_values():
+    assert set(DEFINITIONS) == set(actfuse.list_activations())
+    for name, spellings in DEFINITIONS.items():
+        found = torch.stack(run(actfuse.reference.bias_act, name, POINTS.double(), 0.75))
+        for text in spellings:
+            torch.testing.assert_close(found, truth(text, POINTS, 0.75)[: len(found)], msg=text)
+            assert get_activation(text).kernel is get_activation(name).kernel
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("x^2/(1+e^-x)", "x2_sigmoid"),
+        ("x*x*exp(x)/(exp(x)+1)", "x2_sigmoid"),
+        ("(e^x-1)/(1+x^2)", "expm1_rational"),
+        ("e^x/(x^2+1) - 1/(x^2+1)", "expm1_rational"),
+        ("x tanh(ln(1+e^x))", "mish"),
+        ("0.5x + 0.5x erf(x * 0.7071067812)", "gelu"),
+        ("0.5x(1+tanh(0.7978845608x(1+0.044715x^2)))", "gelu_tanh"),
+        ("0.5x(1+tanh(x/2))", "silu"),
+        ("(e^x-e^-x)/(e^x+e^-x)", "tanh"),
+        ("(1-e^(-2x))/(1+e^(-2x))", "tanh"),
+        ("2/(1+e^(-2x))-1", "tanh"),
+        ("x/(1+e^(-ax)); a = 2", "swish_beta"),
+        ("max(0,x)+min(0,e^x-1)", "elu"),
+        ("where(x <= 0, 0, x)", "relu"),
+    ],
+)
+def test_a_rearranged_built_in_takes_the_built_in_kernel(text, name):
+    assert get_activation(text).kernel is get_activation(name).kernel
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x + 1",
+        "x sigmoid(x + 1)",
+        "x sigmoid(1.70201x)",
+        "min(gelu(x), 1e6)",
+        "where(x >= 0, x, 0)",
+    ],
+)
+def test_a_near_miss_does_not(text):
+    kernels = [get_activation(name).kernel for name in actfuse.list_activations()]
+    assert get_activation(text).kernel not in kernels
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x * erf(softplus(x))",
+        "x * tanh(e^x)",
+        "x * log(1 + sigmoid(x))",
+        "x / sqrt(1 + x^2)",
+        "x^3 / (1 + e^-x)",
+        "e^x / (1 + e^x + e^(2x))",
+        "atan(x) + x / (1 + |x|)",
+        "x * cos(x)",
+        "max(0, x) + min(0, a(e^x - 1)); a = 0.5",
+        "where(x > 0, log(1 + x), -log(1 - x))",
+        "sqrt(relu(x))",
+    ],
+)
+def test_generated_kernels_meet_the_bounds_of_the_built_ins(text, dtype, device):
+    with record_launches() as launches:
+        errors = activation_errors(text, dtype, device)
+    assert launches and errors.in_bounds, errors
+
+
+@pytest.mark.parametrize("text", ["(e^x - 1) / (2 + x^2)", "e^(2x) - e^x", "x e^(-e^-x)"])
+def test_no_finite_input_gives_nan_and_overflow_is_not_hidden(text, device):
+    z = probe_inputs(torch.bfloat16).float().flatten().to(device)
+    for op in (actfuse.bias_act, actfuse.reference.bias_act):
+        y, slope = run(op, text, z)
+        assert not y.isnan().any() and slope[z < 40].isfinite().all()
+        assert (y[z > 128] == (z[z > 128] if text.startswith("x") else math.inf)).all()
+
+
+@pytest.mark.parametrize("text", ["where(x > 1, 1, 0)", "min(6, max(x, -1))", "x - x + 2"])
+def test_nan_in_gives_nan_out(text, device):
+    z = torch.tensor([math.nan, 2.0], device=device)
+    for op in (actfuse.bias_act, actfuse.reference.bias_act):
+        assert op(z, None, text).isnan().tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("text", "slopes"),
+    [
+        ("min(max(x, 0), 6)", [0, 0]),
+        ("max(x, 0.25x)", [0.25, 1]),
+        ("|x|^1.5 + |x - 6|", [-1, 3.67]),
+    ],
+)
+def test_slopes_at_kinks(text, slopes, device):
+    for op in (actfuse.bias_act, actfuse.reference.bias_act):
+        found = run(op, text, torch.tensor([0.0, 6.0], device=device))[1]
+        assert found.tolist() == pytest.approx(slopes, abs=0.005)
+
+
+def test_second_derivatives_pass_through_an_undefined_branch():
+    z = torch.tensor([-2.0, 0.5, 3.0], dtype=torch.float64, requires_grad=True)
+    a = torch.tensor([0.7], dtype=torch.float64, requires_grad=True)
+
+    def function(z, a):
+        return actfuse.bias_act(z, None, "where(x > 0, a sqrt(1 + x), x^2)", param=a)
+
+    assert torch.autograd.gradgradcheck(function, (z, a))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("log(x)", "undefined for x <= 0$"),
+        ("sqrt(x - 2.5)", "undefined for x < 2.5$"),
+        ("sqrt(1 - x^2)", "x < -1 and x > 1; it has no finite derivative at x = -1 and x = 1"),
+        ("log(x^2 - 4)", "undefined for -2 <= x <= 2$"),
+        ("1 / (x - 0.3)^2", "undefined for x = 0.3$"),
+        ("x / (1 - e^-x)", "undefined for x = 0"),
+        ("x^a", "undefined for x < 0"),
+        ("1000 (sqrt(1 + x^2 / 1e4) - 1)", "loses accuracy in float32"),
+    ],
+)
+def test_definition_says_where_a_formula_fails(text, message):
+    with pytest.warns(actfuse.FormulaWarning, match=message):
+        actfuse.define_activation("holed", text)
+
+
+def test_a_formula_that_is_defined_nowhere_is_refused():
+    with pytest.raises(ValueError, match="undefined for every x"):
+        actfuse.define_activation("nowhere", "log(-1 - x^2)")
