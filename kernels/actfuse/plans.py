@@ -98,22 +98,28 @@ def backward_paths(layer: Layer) -> list[str]:
     return ["whole", *([] if layer.gated or layer.scaled else ["recompute"]), "epilogue", "simple"]
 
 
-def _tiles(layer: Layer, arch: int) -> tuple[dict[str, list], dict[str, list]]:
-    """Forward's and backward's tiles by path, as (rows, hidden, width, warps, stages)."""
-    widest, parts = max(layer.width, layer.out_width), 2 if layer.gated else 1
-    if layer.dtype == torch.float32:  # multiplied without tensor cores, so small
-        product, rows = (32, 32, 16, 4, 2), (16, 16, 192, 4, 1)
-        backward = {"whole": [(rows, rows)], "recompute": [(rows, rows)], "epilogue": [(product,)]}
-        return {"whole": [(rows,)], "epilogue": [(product,)]}, backward
-    if arch != 90:
-        product, rows = (128, 64 // parts, 32, 4, 3), (64, 16, 0, 4, 2)
-        whole = (64, 32 // parts, 192, 4, 2) if widest <= 192 else (32, 16, 192, 4, 2)
-        backward = {"whole": [(rows, (32, 64, 0, 4, 3))], "epilogue": [(product,)]}
-        return {"whole": [(whole,)], "epilogue": [(product,)]}, backward
+# Tiles by path, each as (rows, hidden, width, warps, stages): forward's, then backward's.
+_Table = dict[str, list[tuple[tuple[int, ...], ...]]]
 
-    # Of each two, the first fills a multiprocessor alone; the second suits few rows. In backward,
-    # a learnable parameter's gradient takes registers as a gate does.
-    live = 2 if layer.gated or get_activation(layer.act).param_init is not None else 1
+
+def _fp32_tiles() -> tuple[_Table, _Table]:
+    """Small, because these products do without tensor cores."""
+    product, rows = (32, 32, 16, 4, 2), (16, 16, 192, 4, 1)
+    forward: _Table = {"whole": [(rows,)], "epilogue": [(product,)]}
+    return forward, {"whole": [(rows, rows)], "recompute": [(rows, rows)], "epilogue": [(product,)]}
+
+
+def _portable_tiles(widest: int, parts: int) -> tuple[_Table, _Table]:
+    """Within the 99 KB of shared memory that every GPU from sm_80 on has."""
+    product, by_rows, by_hidden = (128, 64 // parts, 32, 4, 3), (64, 16, 0, 4, 2), (32, 64, 0, 4, 3)
+    whole = (64, 32 // parts, 192, 4, 2) if widest <= 192 else (32, 16, 192, 4, 2)
+    forward: _Table = {"whole": [(whole,)], "epilogue": [(product,)]}
+    return forward, {"whole": [(by_rows, by_hidden)], "epilogue": [(product,)]}
+
+
+def _hopper_tiles(widest: int, parts: int, learnable: bool) -> tuple[_Table, _Table]:
+    """Of each two, the first fills a multiprocessor alone and the second suits few rows."""
+    live = 2 if learnable else parts  # a parameter's gradient takes registers as a gate does
     if widest <= 96:
         whole = [(128, 64 // parts, 96, 8, 3), (64, 64 // parts, 96, 4, 3)]
         by_rows = [(128, 64 // live, 0, 8, 3), (64, 32 // parts, 0, 4, 3)]
@@ -140,11 +146,18 @@ def _tiles(layer: Layer, arch: int) -> tuple[dict[str, list], dict[str, list]]:
 def candidates(layer: Layer, arch: int) -> tuple[list[Step], list[Step]]:
     """The forward and backward steps worth timing on a GPU of compute capability arch / 10."""
 
-    def steps(paths: list[str], table: dict[str, list]) -> list[Step]:
+    def steps(paths: list[str], table: _Table) -> list[Step]:
         fused = [(path, tiles) for path in paths for tiles in table.get(path, [])]
         return [*(Step(path, tuple(Tiles(*t) for t in tiles)) for path, tiles in fused), SIMPLE]
 
-    forward, backward = _tiles(layer, arch)
+    widest, parts = max(layer.width, layer.out_width), 2 if layer.gated else 1
+    if layer.dtype == torch.float32:
+        forward, backward = _fp32_tiles()
+    elif arch == 90:
+        learnable = get_activation(layer.act).param_init is not None
+        forward, backward = _hopper_tiles(widest, parts, learnable)
+    else:
+        forward, backward = _portable_tiles(widest, parts)
     return steps(forward_paths(layer), forward), steps(backward_paths(layer), backward)
 
 

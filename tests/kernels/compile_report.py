@@ -35,9 +35,11 @@ def layer(act, dtype, x_dtype, shape, arch, paths=("whole", "recompute", "epilog
 def main(jobs):
     report = []
     for job in jobs:
-        arch, kind = job["arch"], job.pop("kind")
+        arch, kind, only = job["arch"], job.pop("kind"), tuple(job.pop("only", [""]))
         launches = layer(**job) if kind == "layer" else bias_act(job["acts"], job["dtype"])
         for label, launch in launches:
+            if not launch.name.startswith(only):
+                continue
             found = offline.resources(launch, arch)
             per_element = found.instructions_per_element if found.elements else None
             report.append(

@@ -30,7 +30,7 @@ def cold(monkeypatch, tmp_path):
 
 @pytest.fixture
 def gpu(cold, monkeypatch):
-    """The CPU in a GPU's place. `gpu.cost` gives each path's time; `gpu.timed` lists the timings."""
+    """The CPU in a GPU's place. `cost` gives each path's time; `timed` lists the timings."""
     if not INTERPRETED:
         pytest.skip("needs Triton's interpreter")
     state = SimpleNamespace(cost={"whole": 1, "epilogue": 2}, timed=[], capturing=False)

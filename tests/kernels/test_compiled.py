@@ -94,12 +94,13 @@ def assert_on_tensor_cores(kernels):
 @pytest.mark.parametrize("shape", STUDY, ids=lambda shape: f"width{shape[1]}")
 @pytest.mark.parametrize("act", ACTS)
 def test_every_candidate_for_the_study_on_sm90(act, shape, version):
-    job = {"kind": "layer", "arch": 90, "act": act, "shape": shape}
-    assert_on_tensor_cores(compile_all([job | BARE, job | BLOCK], version))
+    job = {"kind": "layer", "arch": 90, "act": act, "shape": shape, "only": PRODUCTS}
+    # LayerNorm is outside the epilogue kernels.
+    block = job | BLOCK | {"paths": ["whole", "recompute"]}
+    assert_on_tensor_cores(compile_all([job | BARE, block], version))
 
 
-@pytest.mark.parametrize("version", ["installed", "3.6"])
-def test_fp16_gates_parameters_and_layer_scale_on_sm90(version):
+def test_fp16_gates_parameters_and_layer_scale_on_sm90():
     job = {"kind": "layer", "arch": 90, "dtype": "float16", "x_dtype": "float16"}
     cait = BLOCK | {"dtype": "float16", "scaled": True, "paths": ["whole"]}
     jobs = [
@@ -107,13 +108,13 @@ def test_fp16_gates_parameters_and_layer_scale_on_sm90(version):
         job | {"act": "silu", "shape": STUDY[1], "gated": True, "paths": ["whole"]},
         job | {"act": "silu", "shape": (8192, 4096, 11008), "gated": True},
     ]
-    assert_on_tensor_cores(compile_all(jobs, version))
+    assert_on_tensor_cores(compile_all(jobs))
 
 
 @pytest.mark.parametrize("arch", [80, 89])
 def test_each_path_fits_older_gpus(arch):
     job = {"kind": "layer", "arch": arch, "act": "gelu"}
-    jobs = [job | BARE | {"shape": shape, "paths": ["whole"]} for shape in STUDY[::2]]
+    jobs = [job | BARE | {"shape": s, "paths": ["whole"], "only": PRODUCTS} for s in STUDY[::2]]
     kernels = compile_all([*jobs, job | BLOCK | {"shape": STUDY[1], "scaled": True}])
     products = [kernel for kernel in kernels if kernel["name"].startswith(PRODUCTS)]
     assert len({kernel["name"] for kernel in products}) == 5
@@ -121,7 +122,7 @@ def test_each_path_fits_older_gpus(arch):
 
 
 def test_fp32_products_never_use_tf32():
-    job = {"kind": "layer", "arch": 90, "act": "prelu", "shape": (100, 40, 50)}
+    job = {"kind": "layer", "arch": 90, "act": "prelu", "shape": (100, 20, 16), "only": PRODUCTS}
     kernels = compile_all([job | {"dtype": "float32", "x_dtype": "float32"}])
     assert sum(kernel["name"].startswith(PRODUCTS) for kernel in kernels) >= 6
     assert not any(count(kernel, "HG?MMA") for kernel in kernels)

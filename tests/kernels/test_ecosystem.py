@@ -8,7 +8,6 @@ import sys
 import pytest
 import timm.layers
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import actfuse
 from actfuse import library
@@ -31,9 +30,8 @@ def fresh_dynamo():
     ],
 )
 def test_one_graph_for_every_row_count(device, op, path, backend):
-    counter = CompileCounterWithBackend(backend)
-    compiled = torch.compile(getattr(actfuse, op), backend=counter, fullgraph=True, dynamic=True)
-    with actfuse.force_path(path):
+    compiled = torch.compile(getattr(actfuse, op), backend=backend, fullgraph=True, dynamic=True)
+    with actfuse.force_path(path), torch._dynamo.config.patch(error_on_recompile=True):
         for lead in ((3, 7), (5, 9)):
             call = make(op, device, lead=lead, act="prelu")
             with record_launches() as launches:
@@ -41,7 +39,6 @@ def test_one_graph_for_every_row_count(device, op, path, backend):
             assert any("backward" in launch.name for launch in launches)
             expected = results(getattr(actfuse, op), call, torch.bfloat16)
             torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -151,7 +151,7 @@ def backward(
         bias_act_backward_kernel,
         slots * blocks,
         *(z, bias, o.param, dh, h, dz),
-        *(sums.partials(name, slots) for name in ("b1", "b_up", "param")),
+        *(sums.partials(slots, name) for name in ("b1", "b_up", "param")),
         *(rows, slots),
         R=height,
         C=cols,

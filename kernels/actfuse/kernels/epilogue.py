@@ -175,7 +175,7 @@ def backward(
         epilogue_backward_kernel,
         slots * cdiv(o.hidden, tiles.hidden),
         *(x, o.w1, o.b1, o.w_up, o.b_up, o.param, o.w2, z, dy, h, dz),
-        *(sums.partials(name, slots) for name in ("b1", "b_up", "param")),
+        *(sums.partials(slots, name) for name in ("b1", "b_up", "param")),
         rows,
         D=o.x.shape[1],
         OUT=out_width,

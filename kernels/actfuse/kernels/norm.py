@@ -99,7 +99,7 @@ def input_gradient(dnorm: Tensor, dy: Tensor, o: Operands, s: Settings, sums: Su
         norm_backward_kernel,
         slots,
         *(o.x, o.norm_weight, dnorm, dy, sums.grads.x),
-        *(sums.partials("norm_weight", slots), sums.partials("norm_bias", slots), rows, slots),
+        *(sums.partials(slots, "norm_weight"), sums.partials(slots, "norm_bias"), rows, slots),
         **options,
     )
 
@@ -178,7 +178,7 @@ def branch_gradients(dy: Tensor, o: Operands, s: Settings, sums: Sums) -> tuple[
     height, cols = tile_shape(rows, width)
     blocks = cdiv(width, cols)
     slots = row_slots(cdiv(rows, height), blocks, dy.device)
-    outs = (kept, scaled, sums.partials("b2", slots))
+    outs = (kept, scaled, sums.partials(slots, "b2"))
     if any(out is not None for out in outs):
         args = (dy, o.scale, o.keep, *outs, rows, rows_per_sample(o), slots, width, height, cols)
         launch(residual_backward_kernel, slots * blocks, *args)

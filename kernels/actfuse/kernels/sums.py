@@ -24,13 +24,17 @@ class Sums:
         self.grads = grads
         self.jobs: list[tuple[Tensor, Tensor]] = []
 
-    def partials(self, name: str, slots: int) -> Tensor | None:
-        """Room for `slots` shares of the named gradient, or None if it is not wanted."""
-        out = getattr(self.grads, name)
-        if out is None:
+    def partials(self, slots: int, *names: str) -> Tensor | None:
+        """Room for `slots` shares of each named gradient, or None if none of them is wanted."""
+        outs = [getattr(self.grads, name) for name in names]
+        wanted = [(index, out) for index, out in enumerate(outs) if out is not None]
+        if not wanted:
             return None
-        shares = torch.empty((slots, out.numel()), dtype=torch.float32, device=out.device)
-        self.jobs.append((shares, out))
+        first = wanted[0][1]
+        shares = first.new_empty((len(names) * slots, first.numel()), dtype=torch.float32)
+        for index, out in wanted:
+            own = shares if len(names) == 1 else shares[index * slots : (index + 1) * slots]
+            self.jobs.append((own, out))
         return shares
 
 

@@ -74,6 +74,7 @@ def _product(
     other_ptr: tl.tensor,
     dw_ptr: tl.tensor,
     db_ptr: tl.tensor,
+    share: tl.tensor,
     slot: tl.tensor,
     col: tl.tensor,
     rows: tl.tensor,
@@ -95,7 +96,7 @@ def _product(
         dw1 = dot(tile, load_tile(other_ptr, row, N0, rows, N, N, R, N1), dw1)
         if db_ptr is not None:
             db = _add_row_sums(tile, db)
-    _store_shares(dw_ptr, db_ptr, dw0, dw1, db, slot, col, N, H, TRANSPOSED)
+    _store_shares(dw_ptr, db_ptr, dw0, dw1, db, share, col, N, H, TRANSPOSED)
 
 
 @triton.jit(do_not_specialize=["rows", "slots"])
@@ -106,8 +107,6 @@ def stored_weight_grads_kernel(
     dz_ptr: tl.tensor,
     dw1_ptr: tl.tensor,
     db1_ptr: tl.tensor,
-    dw_up_ptr: tl.tensor,
-    db_up_ptr: tl.tensor,
     dw2_ptr: tl.tensor,
     rows: tl.tensor,
     slots: tl.tensor,
@@ -128,46 +127,14 @@ def stored_weight_grads_kernel(
     slot = tl.program_id(0) // (PARTS + 1) // ((H + C - 1) // C)
     if weight == PARTS:
         _product(
-            h_ptr, dy_ptr, dw2_ptr, None, slot, col, rows, slots, OUT, OUT0, OUT1, H, H, R, C, True
-        )
-    elif weight == 0:
+            h_ptr, dy_ptr, dw2_ptr, None, slot, slot, col, rows, slots,
+            OUT, OUT0, OUT1, H, H, R, C, True,
+        )  # fmt: skip
+    else:  # with a gate, the shares of the second half follow those of the first
         _product(
-            dz_ptr,
-            x_ptr,
-            dw1_ptr,
-            db1_ptr,
-            slot,
-            col,
-            rows,
-            slots,
-            D,
-            D0,
-            D1,
-            H,
-            PARTS * H,
-            R,
-            C,
-            False,
-        )
-    elif PARTS == 2:
-        _product(
-            dz_ptr + H,
-            x_ptr,
-            dw_up_ptr,
-            db_up_ptr,
-            slot,
-            col,
-            rows,
-            slots,
-            D,
-            D0,
-            D1,
-            H,
-            2 * H,
-            R,
-            C,
-            False,
-        )
+            dz_ptr + weight * H, x_ptr, dw1_ptr, db1_ptr, weight * slots + slot, slot, col, rows,
+            slots, D, D0, D1, H, PARTS * H, R, C, False,
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows", "slots"])
@@ -237,15 +204,15 @@ def backward(t: Transients, o: Operands, s: Settings, sums: Sums, tiles: Tiles) 
     options["D0"], options["D1"] = split_width(width)
     options["OUT0"], options["OUT1"] = split_width(out_width)
     if t.h is None:
-        kernel, weights, names = recomputed_weight_grads_kernel, 1, ["w1", "b1", "w2"]
+        kernel, weights = recomputed_weight_grads_kernel, 1
         inputs = [t.x, t.dy, o.w1, o.b1, o.param, o.w2]
         options.update(activation_options(o, s))
     else:
         kernel, weights, inputs = stored_weight_grads_kernel, s.parts + 1, list(t)
-        names = ["w1", "b1", "w_up", "b_up", "w2"]
         options.update(H=o.hidden, PARTS=s.parts)
     per_slot = weights * cdiv(o.hidden, tiles.hidden)
     one_wave = multiprocessors(t.x.device) * max(1, 8 // tiles.warps)
     slots = max(1, min(one_wave // per_slot, cdiv(rows, 2 * tiles.rows)))
-    shares = [sums.partials(name, slots) for name in names]
+    groups = ("w1", "w_up")[: s.parts], ("b1", "b_up")[: s.parts], ("w2",)
+    shares = [sums.partials(slots, *names) for names in groups]
     launch(kernel, slots * per_slot, *inputs, *shares, rows, slots, **options)

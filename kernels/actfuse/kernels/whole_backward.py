@@ -177,7 +177,7 @@ def backward(
         slots,
         *(o.x, o.w1, o.b1, o.w_up, o.b_up, o.param, o.w2, o.norm_weight, o.norm_bias, o.scale),
         *(o.keep, dy, g.x, x, kept, scaled, h, dz, dinput),
-        *(sums.partials(name, slots) for name in ("param", "b2", "norm_weight", "norm_bias")),
+        *(sums.partials(slots, name) for name in ("param", "b2", "norm_weight", "norm_bias")),
         *(rows, rows_per_sample(o)),
         OUT=out_width,
         OUT0=first,
