@@ -91,7 +91,7 @@ class _PositionResampler(nn.Module):
         return self._resample(table, height, width)
 
 
-class Vit(Backbone, vision_transformer.VisionTransformer):
+class Vit(Backbone, vision_transformer.VisionTransformer):  # type: ignore[misc]
     cls_token: nn.Parameter
     pos_embed: nn.Parameter
 
@@ -118,6 +118,8 @@ class Vit(Backbone, vision_transformer.VisionTransformer):
 
 
 class Cait(Backbone, cait.Cait):
+    patch_embed: PatchEmbed
+
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         nn.init.trunc_normal_(self.patch_embed.proj.weight, std=0.02)
@@ -148,6 +150,8 @@ class Cait(Backbone, cait.Cait):
 
 
 class Swin(Backbone, swin_transformer.SwinTransformer):
+    layers: Any
+
     def __init__(self, **arguments: Any) -> None:
         super().__init__(strict_img_size=False, **arguments)
         self._note_keep_probs([block.drop_path1 for stage in self.layers for block in stage.blocks])

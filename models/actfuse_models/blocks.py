@@ -5,6 +5,8 @@ attention branch and the MLP branch, 0 or 1 / (keep probability). Without it, a 
 mode draws just what timm's would.
 """
 
+from typing import Any
+
 import torch
 from timm.models import cait, swin_transformer, vision_transformer
 from torch import Tensor, nn
@@ -21,7 +23,7 @@ def _add_branch(x: Tensor, branch: Tensor, scale: Tensor | None, keep: Tensor | 
 
 
 def _add_mlp(
-    x: Tensor, norm: nn.Module, mlp: nn.Module, scale: Tensor | None, keep: Tensor | None
+    x: Tensor, norm: Any, mlp: nn.Module, scale: Tensor | None, keep: Tensor | None
 ) -> Tensor:
     if isinstance(mlp, FusedMlp):
         return mlp.residual(x, norm, scale, keep)
@@ -41,7 +43,7 @@ def _multipliers(
 
 
 class VitBlock(vision_transformer.Block):
-    def forward(  # type: ignore[override]
+    def forward(
         self, x: Tensor, keep: Tensor | None = None, class_token_only: bool = False
     ) -> Tensor:
         keep_attn, keep_mlp = _multipliers(x, keep, self.drop_path1)

@@ -135,6 +135,8 @@ def create_model(
         depth = sum(size["depths"]) if "depths" in size else size["depth"]
     if not 1 <= depth <= MAX_DEPTH:
         raise ValueError(f"depth is {depth}, but must be from 1 to {MAX_DEPTH}")
+    if num_classes < 0:
+        raise ValueError(f"num_classes is {num_classes}, but must be 0 or more")
     spec = ModelSpec(
         arch=arch,
         act=actfuse.ActivationLayer(act).name,

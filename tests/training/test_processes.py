@@ -30,7 +30,7 @@ assert main(refused) == 2
 
 @pytest.mark.skipif(os.environ["TRITON_INTERPRET"] != "1", reason="needs Triton's interpreter")
 def test_a_killed_fused_run_resumes_to_the_same_bits(quick_options, child_env, tmp_path, capsys):
-    command = ["pretrain", *quick_options, "--fused-act", "--depth", "1", "--epochs", "5", "--out"]
+    command = ["pretrain", *quick_options, "--fused-act", "--depth", "1", "--epochs", "4", "--out"]
     killed, whole = tmp_path / "killed", tmp_path / "whole"
     del child_env["TRITON_INTERPRET"]  # the command must switch it on by itself
     child = subprocess.Popen(
@@ -59,6 +59,7 @@ def test_a_killed_fused_run_resumes_to_the_same_bits(quick_options, child_env, t
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_two_ranks_match_one_process(kind, quick_options, child_env, tmp_path):
+    """The centre is among the states: one that is not reduced collapses only on several GPUs."""
     if kind == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
 

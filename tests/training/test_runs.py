@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from actfuse_models import SavedModel, storage
 from actfuse_training import loop
 from actfuse_training.evaluation import Evaluator
-from actfuse_training.interrupts import Interrupted
+from actfuse_training.interrupts import Interrupted, deferred_signals
 from actfuse_training.monitor import Monitor
 from actfuse_training.run import run_phase
 from actfuse_training.run_folder import CHECKPOINT, read_config, read_metrics, read_result
@@ -102,6 +102,11 @@ def test_a_signal_saves_and_resuming_gives_the_same_bits(
     assert config.phase == "finetune" or state["centre"].any()
     run(config, resume=True)
     assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_signal_during_the_last_save_is_not_swallowed():
+    with pytest.raises(KeyboardInterrupt), deferred_signals():
+        signal.raise_signal(signal.SIGINT)
 
 
 def test_a_crash_in_any_write_loses_nothing(quick, run, tmp_path, monkeypatch):

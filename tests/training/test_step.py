@@ -36,7 +36,8 @@ def test_a_traced_step_replays_across_an_epoch_boundary(either_phase, few_digits
 
     step = TrainingStep(config, few_digits)
     graph = make_fx(lambda: step.compute())()  # tracing runs the first step
-    assert any("actfuse" in str(node.target) for node in graph.graph.nodes)
+    has_our_ops = any("actfuse" in str(node.target) for node in graph.graph.nodes)
+    assert has_our_ops == (step.backend != "eager")
     for step.done in range(1, STEPS):
         step.feed()
         with torch.no_grad():  # the trace holds the backward pass already

@@ -20,7 +20,7 @@ def choose_device(name: str | None) -> torch.device:
         return torch.device("cpu")
     if kind != "cuda" or not (index or "0").isdecimal():
         raise ValueError(f"--device is {name!r}, but must be cpu, cuda or cuda:N")
-    number = int(index or os.environ.get("LOCAL_RANK", 0))
+    number = int(index or os.environ.get("LOCAL_RANK", "0"))
     if number >= torch.cuda.device_count():
         raise ValueError(f"there is no cuda:{number}: {torch.cuda.device_count()} GPUs are visible")
     return torch.device("cuda", number)

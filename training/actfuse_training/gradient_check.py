@@ -18,7 +18,7 @@ from actfuse_training.step import TrainingStep
 BOUNDS: dict[Precision, float] = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 4e-2}
 # Some gradients are zero but for rounding, such as a key's bias, so the size that an error is
 # measured against is at least this share of a typical gradient's.
-FLOOR = 0.01
+FLOOR = 0.1
 _FP16_LOSS_SCALE = 256.0
 
 

@@ -34,3 +34,5 @@ def deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+    if received:  # it came too late for the block to act on it
+        signal.raise_signal(received[0])

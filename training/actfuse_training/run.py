@@ -5,8 +5,6 @@ import dataclasses
 import gc
 from pathlib import Path
 
-import torch
-
 from actfuse.activations import get_activation
 from actfuse_models import SavedModel
 from actfuse_training.config import RunConfig
@@ -93,7 +91,6 @@ def run_phase(
     monitor = (monitor or Monitor()) if world.is_main else Silence()
     if world.device.type == "cuda":
         gc.collect()  # an earlier run's tensors must not count towards this one's peak
-        torch.cuda.reset_peak_memory_stats(world.device)
     step = TrainingStep(config, dataset, world)
     path = Path(out) if out else world.on_main(lambda: fresh_folder(RUNS, config.phase))
     with contextlib.closing(RunFolder(path)) as folder, contextlib.ExitStack() as cleanup:

@@ -207,39 +207,41 @@ class TrainingStep:
         """Compiles, tunes and captures, and leaves the state as it was. The first call does it."""
         if self._replay is not None:
             return
-        if self.device.type != "cuda" and not self.compiled:
+        if self.device.type != "cuda":
             self._replay = self._first_compute
+            if self.compiled:
+                self._warm_up(1)
             return
+        # Warming up on the capture's own stream gives cuBLAS its workspace there beforehand.
+        stream, current = torch.cuda.Stream(self.device), torch.cuda.current_stream(self.device)
+        stream.wait_stream(current)
+        with torch.cuda.stream(stream if self.captured else current):
+            self._warm_up(WARM_UP_STEPS)
+        current.wait_stream(stream)
+        torch.cuda.reset_peak_memory_stats(self.device)  # tuning's buffers are not the step's
+        if self.captured:
+            graph = torch.cuda.CUDAGraph()
+            # NCCL's watchdog thread polls events, which the default mode takes for a fault.
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                self.compute()
+            self._replay = graph.replay
+
+    def _warm_up(self, steps: int) -> None:
         state = self.state()
         before = {name: tensor.clone() for name, tensor in state.items()}
         with self.compiler_limits():
-            if self.captured:
-                self._replay = self._capture().replay
-            else:
+            for _ in range(steps):
                 self._first_compute()
         for name, tensor in state.items():
             tensor.copy_(before[name])
 
     def _first_compute(self) -> None:
+        """Also sees to it that `backend` is what really ran."""
         with record_launches() as launches:
             self.compute()
         if not launches:
             self.backend = "eager"
         self._replay = self.compute
-
-    def _capture(self) -> torch.cuda.CUDAGraph:
-        # Warming up on the capture's own stream gives cuBLAS its workspace there beforehand.
-        stream = torch.cuda.Stream(self.device)
-        stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(stream):
-            for _ in range(WARM_UP_STEPS):
-                self._first_compute()
-        graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread polls events, which the default mode takes for a fault.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            self.compute()
-        torch.cuda.current_stream(self.device).wait_stream(stream)
-        return graph
 
     def release(self) -> None:
         """Frees the graph and its memory. NCCL cannot shut down while a graph holds its work."""
