@@ -10,6 +10,7 @@ import actfuse
 from harness.machine import Gpu
 from harness.model_cases import FuseCase, ProfileCase, StartCase, StepCase
 from harness.op_cases import FormulaCase, OpCase, Shape
+from harness.peers import SERF
 from harness.results import Key
 
 STUDY = [
@@ -85,7 +86,7 @@ def stages(seed: int | None) -> dict[str, list[Case]]:
         "study": [OpCase(op, act, shape) for op, act in headline for shape in STUDY],
         "training": [StepCase(*run) for run in runs],
         "bias_act": [OpCase("bias_act", act, LARGE) for act in actfuse.list_activations()],
-        "formulas": formulas,
+        "formulas": [OpCase("mlp", SERF, STUDY[0]), OpCase("bias_act", SERF, LARGE), *formulas],
         "fuse": [FuseCase()],
         # Two shapes that differ only in width are one case for bias_act.
         "shapes": list({case.key: case for case in _other_shapes(seed)}.values()),

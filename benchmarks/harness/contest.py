@@ -144,7 +144,7 @@ class Contest:
         columns: dict[str, dict[str, Any]] = {}
         for name, contestant in list(self.contestants.items()):
             with self._dropped_on_failure(name, machine):
-                errors = list(map(_error, self._results(name, inputs), truths))
+                errors = list(map(partial(_error, inputs), self._results(name, inputs), truths))
                 for index, (error, bound) in enumerate(zip(errors, bounds, strict=False)):
                     if not error <= bound:
                         what = "the output" if index < 2 else f"gradient {index - 2}"
@@ -182,8 +182,9 @@ class Contest:
             yield timed_row(self.key, pass_, name, times, wall_us=wall, **extra)
 
 
-def _error(found: Tensor, truth: Tensor) -> float:
-    """Relative. A scalar's terms can cancel by chance, so a small one counts as 1."""
+def _error(inputs: Inputs, found: Tensor, truth: Tensor) -> float:
+    """Relative. A scalar's terms can cancel by chance, so it counts as no less than is usual."""
     if truth.numel() == 1:
-        return ((found - truth).abs() / truth.abs().clamp(min=1)).item()
+        usual = 0.1 * inputs.dy.numel() ** 0.5
+        return ((found - truth).abs() / truth.abs().clamp(min=usual)).item()
     return relative_error(found, truth)

@@ -105,6 +105,9 @@ class StepCase:
         machine.free_memory()
         with machine.alone():
             replay = machine.capturer()(partial(peer, batch))
+            replay()
+            if not peer.last_loss.isfinite():
+                raise RuntimeError("compiled timm's loss is not finite")
             race({OURS: Timed(step), COMPILED_TIMM: Timed(replay)}, seconds=_SAMPLE_SECONDS)
         del replay
         step.release()
@@ -123,7 +126,7 @@ class StepCase:
                 peer(next(batches))
 
         with machine.alone(), closing(batches):
-            race({CONVENTIONAL: Timed(one_round, workers)}, seconds=1e-6, rounds=3)
+            race({CONVENTIONAL: Timed(one_round, workers)}, seconds=1e-6, rounds=2)
 
 
 def _flops(peer: stock.StockStep, batch: stock.Batch) -> int:

@@ -11,6 +11,7 @@ from actfuse.operands import Operands
 
 Call = Callable[[Operands], Tensor]
 EPS = 1e-6
+SERF = "x * erf(softplus(x))"  # no built-in computes it, so its kernel is generated
 
 # Not actfuse.reference, whose guards against overflow would slow the peers down.
 TEXTBOOK: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -32,6 +33,7 @@ TEXTBOOK: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "mish": lambda x, a: F.mish(x),
     "x2_sigmoid": lambda x, a: x * x * torch.sigmoid(x),
     "expm1_rational": lambda x, a: torch.expm1(x) / (1 + x * x),
+    SERF: lambda x, a: x * torch.erf(F.softplus(x)),
 }
 
 

@@ -89,8 +89,9 @@ def _targets(heats: Heats) -> list[Target]:
 
     stages = catalogue.stages(None)
     large = [OpCase("bias_act", act, LARGE).key for act in actfuse.list_activations()]
-    planned = [case.key for case in stages["study"] + stages["shapes"]]
-    others = sorted({*planned, *(key for key, _ in heats if key.op in OPERANDS)} - set(large))
+    keys = {case.key for cases in stages.values() for case in cases} | {key for key, _ in heats}
+    others = sorted(key for key in keys - set(large) if key.op in OPERANDS)
+    spelled = sorted(key for key in keys if key.op.startswith("formula_"))
     small = [case.key for case in stages["shapes"] if case.wall_clock]
     mean, times = statistics.geometric_mean, "{:.2f}x"
     # fmt: off
@@ -109,7 +110,7 @@ def _targets(heats: Heats) -> list[Target]:
         Target("the default choice: over the simple path", 1, times,
                of((key for key in others if key.op != "bias_act"), BOTH), _over_simple),
         Target("a formula: time over the built-in's", 1.1, times,
-               of((case.key for case in stages["formulas"]), *PASSES),
+               of(spelled, *PASSES),
                lambda heat: 1 / speedup(heat), at_most=True),
         Target("whole-MLP path, width 192: bytes kept per token", 384, "{:.0f}",
                study("mlp", "gelu")[:1], lambda heat: heat[f"{OURS}:whole"].kept_bytes,
