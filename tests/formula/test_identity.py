@@ -124,8 +124,7 @@ every = (
     "erf(x) + atan(x) * log1p(|x|) + |x|^a + sqrt(2 + sin(x)) / (3 + cos(x)) + log(2 + x^2) / "
     "sqrt(1 + x^4) + min(expm1(x), 1) + max(prelu(x), e^-x) + where(x == 1, 2, x (1 + erf(2x)))"
 )
-backward = offline.bias_act_launches(every, torch.float32)[1]
-assert offline.resources(backward._replace(options={**backward.options, "R": 1})).count_of("MUFU")
+assert offline.resources(offline.bias_act_launches(every, torch.float32)[0]).count_of("MUFU")
 
 
 def code(act):

@@ -35,14 +35,18 @@ def _build(formula: Formula) -> tuple[Activation, list[str]]:
 
     value = keeping_nan(value, formula)
 
-    def mended(measure: Callable[..., list[Sample]]) -> tuple[Expr, list[Sample]]:
-        samples = measure(value, formula, known)
-        guarded = with_tails(value, samples) if formula.a is None else value
-        return guarded, samples if guarded == value else measure(guarded, formula, known)
+    def mended(measure: Callable[..., list[Sample]]) -> tuple[Expr, list[Sample], list[Sample]]:
+        before = measure(value, formula, known)
+        guarded = with_tails(value, before) if formula.a is None else value
+        return guarded, before, before if guarded == value else measure(guarded, formula, known)
 
     # Apart, so that the kernel pays for no guard that only autograd's order of products needs.
-    (eager, eager_samples), (fused, samples) = mended(reference_samples), mended(kernel_samples)
+    eager, _, eager_samples = mended(reference_samples)
+    fused, unguarded, samples = mended(kernel_samples)
+    outputs = outputs_of(fused)
+    if not any(sample.is_inexact(0) or sample.hides_overflow() for sample in unguarded):
+        outputs[0] = value  # nor forward for one that only the derivative needs
     worst = [e if e.is_broken() else k for e, k in zip(eager_samples, samples, strict=True)]
     reference = reference_function(eager, formula.a is not None)
-    kernel = triton_function(outputs_of(fused))
-    return Activation(formula.text, reference, kernel, formula.a), problems(formula, worst)
+    activation = Activation(formula.text, reference, triton_function(outputs), formula.a)
+    return activation, problems(formula, worst)

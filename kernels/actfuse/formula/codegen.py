@@ -141,8 +141,9 @@ class _TritonWriter(_Writer):
         return _literal(value if abs(value) >= _SMALLEST_NORMAL else 0.0)
 
     def reciprocal(self, base: Expr) -> str:
-        if name_of(self.shared.get(base, base)) == "sqrt":
-            return f"tl.rsqrt({self.name(self.shared.get(base, base).args[0])})"
+        base = self.shared.get(base, base)
+        if name_of(base) == "sqrt":
+            return f"tl.rsqrt({self.name(base.args[0])})"
         return (
             f"reciprocal({self.name(base)})" if self.is_unsigned(base) else super().reciprocal(base)
         )
@@ -200,7 +201,8 @@ class _AutogradWriter(_TorchWriter):
 
     def call(self, name: str, expr: Expr) -> str:
         if name in ("where", "overflow"):
-            test, then, otherwise = self.plain.name(expr.args[0]), *expr.args[1:]
+            condition, then, otherwise = expr.args
+            test = self.plain.name(condition)
             if name == "overflow":
                 test = self.assign(f"{test} & (z.dtype != torch.float64)")
         elif name in ("min", "max"):

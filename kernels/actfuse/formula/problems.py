@@ -24,7 +24,7 @@ def problems(formula: Formula, samples: list[Sample]) -> list[str]:
             return False
         return True
 
-    holes = [_describe_hole(*run, is_defined) for run in _runs(samples, _is_undefined)]
+    holes = [_describe_hole(run, is_defined) for run in _runs(samples, _is_undefined)]
     holes += [f"x = {x:g}" for x in _poles(formula.tree, a)]
     found = [f"is undefined for {' and '.join(list(dict.fromkeys(holes))[:4])}"] if holes else []
     tests: dict[str, Callable[[Sample], bool]] = {
@@ -65,9 +65,8 @@ def _boundary(inside: float, outside: float, test: Callable[[float], bool]) -> f
     return float(f"{inside:.5g}") + 0.0 if abs(inside) > 1e-9 else 0.0
 
 
-def _describe_hole(
-    before: float, first: float, last: float, after: float, is_defined: Callable[[float], bool]
-) -> str:
+def _describe_hole(run: list[float], is_defined: Callable[[float], bool]) -> str:
+    before, first, last, after = run
     low, high = (
         _boundary(inside, outside, is_defined) if math.isfinite(outside) else None
         for inside, outside in ((first, before), (last, after))

@@ -43,11 +43,11 @@ class Sample(NamedTuple):
     def is_broken(self, index: int | None = None) -> bool:
         return any(not math.isfinite(ours) for i, ours, _ in self.pairs() if index in (i, None))
 
-    def is_inexact(self) -> bool:
+    def is_inexact(self, only: int | None = None) -> bool:
         return any(
             not abs(ours - true) <= RELATIVE * abs(true) + ABSOLUTE
             for index, ours, true in self.pairs()
-            if index == 0 or self.x not in _ROUND
+            if only in (index, None) and (index == 0 or self.x not in _ROUND)
         )
 
     def overflow(self) -> int:

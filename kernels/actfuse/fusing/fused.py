@@ -41,7 +41,7 @@ class FusedWhole(Fused, FusedMlp):
     """A module that is one MLP and nothing else, whatever its children are called."""
 
     def arguments(self) -> dict[str, Any]:
-        return self._programs["forward"][self.training].mlps[0].arguments(self)
+        return self._programs["forward"][int(self.training)].mlps[0].arguments(self)
 
     def residual(
         self,
@@ -50,7 +50,7 @@ class FusedWhole(Fused, FusedMlp):
         scale: Tensor | None = None,
         keep: Tensor | None = None,
     ) -> Tensor:
-        program = self._programs["forward"][self.training]
+        program = self._programs["forward"][int(self.training)]
         direct = is_plain(x) and not (hooked(self) or hooked(norm) or program.obstacle(self))
         if direct and program.mlps[0].gap(self) is None and _idle_tail(self, program):
             return FusedMlp.residual(self, x, norm, scale, keep)
@@ -85,12 +85,12 @@ def uninstall(module: nn.Module) -> None:
     vars(module).pop("_programs", None)
 
 
-def _blank(cls: type[nn.Module], methods: tuple[str, ...], whole: bool) -> nn.Module:
+def _blank(cls: type, methods: tuple[str, ...], whole: bool) -> nn.Module:
     return object.__new__(_subclass(cls, methods, whole))
 
 
 @functools.cache
-def _subclass(cls: type[nn.Module], methods: tuple[str, ...], whole: bool) -> type[nn.Module]:
+def _subclass(cls: type, methods: tuple[str, ...], whole: bool) -> type[nn.Module]:
     # It keeps the name: transformers and FSDP find layers, and save architectures, by class name.
     members = {name: _fused_method(name, getattr(cls, name)) for name in methods}
     members |= {"_unfused": cls, "__module__": cls.__module__}  # type: ignore[dict-item]
@@ -99,8 +99,8 @@ def _subclass(cls: type[nn.Module], methods: tuple[str, ...], whole: bool) -> ty
 
 def _fused_method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Fused, *args: Any, **kwargs: Any) -> Any:
-        program = self._programs[name][self.training]
-        inputs = [*args, *(kwargs.get(key) for key in program.inputs[len(args) :])]
+        program = self._programs[name][int(self.training)]
+        inputs: list[Any] = [*args, *(kwargs.get(key) for key in program.inputs[len(args) :])]
         if len(args) + len(kwargs) == len(inputs) and program.accepts(inputs):
             problem = program.obstacle(self)
             if problem is None:

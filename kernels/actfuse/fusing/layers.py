@@ -35,7 +35,7 @@ def joined(*paths: str) -> str:
     return ".".join(path for path in paths if path)
 
 
-def original_class(module: nn.Module) -> type[nn.Module]:
+def original_class(module: nn.Module) -> Any:
     """The class that `module` had before it was fused."""
     return getattr(type(module), "_unfused", type(module))
 

@@ -203,7 +203,8 @@ def build_program(
     merged = {node for match in matches for node in match.nodes}
     inputs = [node for node in graph.nodes if node.op == "placeholder"]
     refs = {node: Ref(index) for index, node in enumerate(inputs)}
-    steps, last_use = [], {}
+    steps: list[tuple[str, Any, Any, Any]] = []
+    last_use: dict[int, int] = {}
     for node in graph.nodes:
         unused = node.op == "get_attr" and merged.issuperset(node.users)
         if node in refs or unused or (node in merged and node not in ends):
@@ -226,7 +227,7 @@ def build_program(
 
 def _tail(steps: list[tuple[Any, ...]]) -> tuple[str, ...] | None:
     kinds = ["mlp", *["call_module"] * (len(steps) - 2), "output"]
-    chain = [(kind, (Ref(index),), {}) for index, kind in enumerate(kinds)]
+    chain: list[Any] = [(kind, (Ref(index),), {}) for index, kind in enumerate(kinds)]
     chained = chain == [(kind, args, kwargs) for kind, _, args, kwargs in steps]
     return tuple(step[1] for step in steps[1:-1]) if chained else None
 

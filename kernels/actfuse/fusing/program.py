@@ -23,7 +23,7 @@ class Linear:
     """A layer that computes x W' + b. Paths here and below start at the fused module."""
 
     path: str
-    kind: type
+    kind: type[nn.Module]
     transposed: bool  # the weight is stored as (in, out)
 
     def obstacle(self, owner: nn.Module) -> str | None:
@@ -172,8 +172,9 @@ class Program:
             if problem := module.obstacle(owner):
                 return problem
         for mlp in self.mlps:
-            if problem := mlp.first.obstacle(owner) or (mlp.up and mlp.up.obstacle(owner)):
-                return problem
+            for layer in (mlp.first, mlp.up):
+                if layer is not None and (problem := layer.obstacle(owner)):
+                    return problem
         return None
 
     def accepts(self, inputs: list[Any]) -> bool:
