@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from triton.runtime.errors import OutOfResources
 
 from actfuse import passes
@@ -20,6 +21,7 @@ from actfuse.reference import evaluate
 
 T = TypeVar("T")
 
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _COUNT = len(Operands._fields)
 _TENSORS = "Tensor x, " + ", ".join(f"Tensor? {name}" for name in Operands._fields[1:])
 _CALL = f"{_TENSORS}, str act, ScalarType dtype, bool gated, float? eps, str plan"
@@ -36,19 +38,26 @@ def _parse(args: tuple[Any, ...]) -> tuple[Operands, Settings, Plan]:
     return Operands(*args[:_COUNT]), settings, Plan.parse(plan)
 
 
+def _rows(tensor: Tensor) -> Tensor:
+    tensor = tensor.contiguous()
+    return tensor if tensor.dim() == 2 else tensor.view(-1, tensor.shape[-1])
+
+
 def _dense(o: Operands) -> Operands:
     """x as a contiguous matrix, and every vector contiguous."""
     rest = [t if t is None or t.dim() == 2 else t.contiguous() for t in o[1:]]
-    return Operands(o.x.contiguous().view(-1, o.x.shape[-1]), *rest)
+    return Operands(_rows(o.x), *rest)
 
 
 def _on_device(x: Tensor, step: Step, work: Callable[[Step], T]) -> T:
     """Run on x's device. A step that does not fit that device gives way to the simple path."""
-    with torch.cuda.device_of(x):
-        try:
-            return work(step)
-        except OutOfResources:
-            return work(SIMPLE)
+    if x.is_cuda and x.get_device() != torch.cuda.current_device():
+        with torch.cuda.device_of(x):
+            return _on_device(x, step, work)
+    try:
+        return work(step)
+    except OutOfResources:
+        return work(SIMPLE)
 
 
 def _keeps_z(o: Operands, plan: Plan, training: bool) -> bool:
@@ -89,8 +98,8 @@ def _backward(*args: Any) -> list[Tensor]:
         return [out.zero_() for out in outs]
     dense, grads = _dense(o), _spread(outs, wanted)
     if grads.x is not None:
-        grads = grads._replace(x=grads.x.view(dense.x.shape))
-    dy, z = dy.contiguous().view(-1, dy.shape[-1]), z.contiguous() if z.shape[0] else None
+        grads = grads._replace(x=_rows(grads.x))
+    dy, z = _rows(dy), z.contiguous() if z.shape[0] else None
     _on_device(o.x, plan.backward, lambda step: passes.backward(dy, z, dense, s, step, grads))
     return outs
 
@@ -115,6 +124,17 @@ def _differentiable_gradients(
     return list(torch.autograd.grad(y, inputs, dy, create_graph=True, materialize_grads=True))
 
 
+def _observed(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether a tracer, a mode or a tensor subclass needs to see the call as an operator."""
+    return (
+        torch.compiler.is_compiling()
+        or is_in_torch_dispatch_mode()
+        or torch.overrides.has_torch_function(tensors[:1])
+        or torch.jit.is_tracing()
+        or not _PLAIN.issuperset(map(type, tensors))
+    )
+
+
 def _autograd(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if dy is None:
         return (None,) * len(ctx.needs_input_grad)
@@ -123,8 +143,28 @@ def _autograd(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]
     if torch.is_grad_enabled():
         grads = _differentiable_gradients(dy, tensors, ctx.settings, wanted)
     else:
-        grads = backward(*tensors, *ctx.settings, dy, z, wanted)
+        operator = backward if _observed((*tensors, dy)) else _backward
+        grads = operator(*tensors, *ctx.settings, dy, z, wanted)
     return (*_spread(grads, wanted), *[None] * (len(ctx.needs_input_grad) - _COUNT))
+
+
+class _Direct(torch.autograd.Function):
+    """The forward operator without the dispatcher, which takes longer than a small layer does."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
+        outputs = _forward(*args)
+        _save(ctx, args, outputs)
+        return outputs
+
+    backward = staticmethod(_autograd)
+
+
+def apply(call: Call, act: str, plan: str) -> Tensor:
+    o = call.operands
+    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in o)
+    operator = forward if _observed(o) else _Direct.apply if training else _forward
+    return operator(*o, act, call.dtype, call.gated, call.eps, plan, training)[0]
 
 
 for _device in ("CPU", "CUDA"):

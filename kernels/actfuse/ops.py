@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from actfuse import checks, library
 from actfuse.activations import Activation, get_activation
@@ -11,13 +12,19 @@ from actfuse.kernels.launch import backend
 from actfuse.reference import evaluate
 
 
+def _is_transformed() -> bool:
+    """Under `torch.func` or forward-mode differentiation, whose tangents a kernel would drop."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
 def _run(call: Call, act: Activation) -> Tensor:
-    o = call.operands
-    if call.dtype == torch.float64 or backend(o.x.device) == "eager":
+    if (
+        call.dtype == torch.float64
+        or backend(call.operands.x.device) == "eager"
+        or _is_transformed()
+    ):
         return evaluate(call, act)
-    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in o)
-    plan = plan_for(call, act.name)
-    return library.forward(*o, act.name, call.dtype, call.gated, call.eps, plan, training)[0]
+    return library.apply(call, act.name, plan_for(call, act.name))
 
 
 def bias_act(x: Tensor, bias: Tensor | None, act: str, *, param: Tensor | None = None) -> Tensor:

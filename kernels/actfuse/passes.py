@@ -20,9 +20,11 @@ def _with_weights(o: Operands, s: Settings, step: Step) -> Operands:
         w = getattr(o, name)
         if w is not None and (w.dtype != s.dtype or (step != SIMPLE and not w.is_contiguous())):
             changed[name] = w.contiguous()
+    if not changed:
+        return o
     stale = [name for name, w in changed.items() if w.dtype != s.dtype]
     changed.update(zip(stale, convert([changed[name] for name in stale], s.dtype), strict=True))
-    return o._replace(**changed) if changed else o
+    return o._replace(**changed)
 
 
 def _matrix(rows: int, cols: int, o: Operands, s: Settings) -> Tensor:

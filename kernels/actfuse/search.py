@@ -161,6 +161,8 @@ def _time(work: Work) -> float:
         end.record()
         times.append((start, end))
     torch.cuda.current_stream().synchronize()
+    del graph
+    torch.cuda.empty_cache()  # or each graph's memory would stay reserved
     return statistics.median(start.elapsed_time(end) for start, end in times) / 4
 
 
@@ -186,7 +188,8 @@ def _timings(works: dict[Step, Work], compared: slice) -> dict[Step, float]:
 
 
 def _fastest_plan(o: Operands, s: Settings, forward: list[Step], backward: list[Step]) -> Plan:
-    dy, z = forward_work(o, s, SIMPLE)  # the output will do as its own gradient
+    dy, z = forward_work(o, s, SIMPLE)
+    dy.normal_(std=0.1, generator=torch.Generator(dy.device).manual_seed(1))
     forwards: dict[Step, Work] = {step: partial(forward_work, o, s, step) for step in forward}
     # After a whole-MLP forward there is no z. The whole-MLP backward never reads it.
     kept: dict[Step, Work] = {step: partial(backward_work, dy, z, o, s, step) for step in backward}

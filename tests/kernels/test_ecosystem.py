@@ -60,6 +60,7 @@ def test_export_with_any_batch(device, strict, tmp_path):
 @pytest.mark.parametrize("op", OPS)
 def test_opcheck(device, op, monkeypatch):
     seen = []
+    monkeypatch.setattr(library, "_observed", lambda _: True)
     for name in ("forward", "backward"):
         real = getattr(library, name)
         monkeypatch.setattr(library, name, lambda *a, real=real: seen.append((real, a)) or real(*a))

@@ -1,7 +1,8 @@
-"""Inputs that users pass and fused ops tend to get wrong. The last column is always eager."""
+"""Inputs that users pass and fused ops tend to get wrong."""
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import actfuse
@@ -219,6 +220,21 @@ def test_float64_passes_gradcheck(device, op):
         return getattr(actfuse, op)(**call | dict(zip(names, values, strict=True)))
 
     assert torch.autograd.gradcheck(function, tensors)
+
+
+def test_function_transforms_and_tangents(device):
+    call = make("mlp", device)
+    x = call.pop("x").detach()
+
+    def use(function):
+        def f(x):
+            return function(x, **call)
+
+        with torch.no_grad(), forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(f(forward_ad.make_dual(x, x))).tangent
+        return tangent, torch.func.vmap(torch.func.grad(lambda x: f(x).sum()))(x)
+
+    torch.testing.assert_close(use(actfuse.mlp), use(reference.mlp))
 
 
 def changed(name, change):
