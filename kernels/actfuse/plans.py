@@ -130,16 +130,13 @@ def _hopper_tiles(widest: int, parts: int, learnable: bool) -> tuple[_Table, _Ta
         whole, by_rows = [(128, 32 // parts, 192, 8, 3), (64, 32, 128, 4, 3)], []
     by_hidden = [(64, 128, 0, 8, 4), (64, 64, 0, 4, 3)]
     recompute = (32, 64, 0, 4, 4) if widest <= 96 else (32, 64, 0, 8, 2)
-    products, gradients = [(64, 64, 64, 4, 4)], [(64, 64, 64, 4, 4)]
-    if widest > 192:
-        products.insert(0, (128, 128 // parts, 64, 8, 3))
-        gradients.insert(0, (128, 128 // live, 64, 8, 3))
-    if widest > 384:
-        products.insert(0, (128, 256 // parts, 64, 8, 3))
-    return {"whole": [(t,) for t in whole], "epilogue": [(t,) for t in products]}, {
+    products = [(128, 128 // parts, 64, 8, 3)] if widest > 192 else []
+    products.append((64, 64, 64, 4, 4))
+    wide = [(128, 256 // parts, 64, 8, 3)] if widest > 384 else []
+    return {"whole": [(t,) for t in whole], "epilogue": [(t,) for t in wide + products]}, {
         "whole": list(zip(by_rows, by_hidden, strict=False)),
         "recompute": [(t, recompute) for t in by_rows[:1]],
-        "epilogue": [(t,) for t in gradients],
+        "epilogue": [(t,) for t in products],
     }
 
 

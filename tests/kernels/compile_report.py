@@ -22,11 +22,11 @@ def layer(act, dtype, x_dtype, shape, arch, paths=("whole", "recompute", "epilog
     rows, width, hidden = shape
     types = getattr(torch, dtype), getattr(torch, x_dtype)
     found = plans.Layer(act, *types, width, hidden, width, **flags)
-    # Backward makes z again only after the whole-MLP forward; that is the larger kernel.
-    keeps_z = "whole" not in plans.forward_paths(found)
     for backward, steps in enumerate(plans.candidates(found, arch)):
-        for step in steps:
-            if step.path in paths:
+        for step in (step for step in steps if step.path in paths):
+            # The epilogue's backward reads z, or makes it again after a whole-MLP forward.
+            both = backward and step.path == "epilogue" and "whole" in plans.forward_paths(found)
+            for keeps_z in (True, False) if both else (True,):
                 options = {"backward": bool(backward), "keeps_z": keeps_z}
                 for launch in offline.layer_launches(found, rows, step, **options):
                     yield f"{found} {step}", launch

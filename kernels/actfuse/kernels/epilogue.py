@@ -37,6 +37,12 @@ def _own_tile(rows: tl.tensor, H: tl.constexpr, R: tl.constexpr, C: tl.constexpr
 
 
 @inline
+def _halves(tile: tl.tensor) -> "Pair":
+    """The left and right columns. Each thread already holds its part of both."""
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@inline
 def _project(
     x_ptr: tl.tensor,
     w1_ptr: tl.tensor,
@@ -130,15 +136,21 @@ def epilogue_backward_kernel(
         dh = dot(dy, load_tile(w2_ptr, k, col, OUT, H, H, K, C), dh)
     if z_ptr is None:
         z, up = _project(x_ptr, w1_ptr, b1_ptr, w_up_ptr, b_up_ptr, row, col, rows, D, H, R, C, K)
-    else:
-        z, up = load_parts(z_ptr, row, col, rows, H, R, C, GATED)
-    a = load_param(param_ptr, col, H, C, PER_UNIT)
-    h, dz, dup, da = differentiate(z, up, a, dh, ACT, PRECISE, GATED)
-    store_tile(h_ptr, row, col, rows, H, H, h)
-    store_parts(dz_ptr, row, col, rows, H, dz, dup, GATED)
-    store_column_sums(db_ptr, slot, col, H, zero_rows_outside(dz, row, rows))
-    store_column_sums(db_up_ptr, slot, col, H, zero_rows_outside(dup, row, rows))
-    store_column_sums(dparam_ptr, slot, col, H, zero_rows_outside(da, row, rows))
+        z_halves, up_halves = _halves(z), _halves(up)
+    dh_halves = _halves(dh)
+    for half in tl.static_range(2):  # all that follows, for the whole tile at once, would spill
+        at = col + half * (C // 2)
+        if z_ptr is None:
+            z, up = z_halves[half], up_halves[half]
+        else:
+            z, up = load_parts(z_ptr, row, at, rows, H, R, C // 2, GATED)
+        a = load_param(param_ptr, at, H, C // 2, PER_UNIT)
+        h, dz, dup, da = differentiate(z, up, a, dh_halves[half], ACT, PRECISE, GATED)
+        store_tile(h_ptr, row, at, rows, H, H, h)
+        store_parts(dz_ptr, row, at, rows, H, dz, dup, GATED)
+        store_column_sums(db_ptr, slot, at, H, zero_rows_outside(dz, row, rows))
+        store_column_sums(db_up_ptr, slot, at, H, zero_rows_outside(dup, row, rows))
+        store_column_sums(dparam_ptr, slot, at, H, zero_rows_outside(da, row, rows))
 
 
 def forward(x: Tensor, z: Tensor, o: Operands, s: Settings, tiles: Tiles) -> Tensor:
