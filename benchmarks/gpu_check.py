@@ -41,7 +41,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, default=Path("runs/gpu_check"), help="default: runs/gpu_check")
     add("--stages", nargs="+", choices=STAGES, default=STAGES, help="run these, in this order")
     add("--only", nargs="+", default=["*"], metavar="GLOB", help="of those, the jobs so named")
-    add("--resume", action="store_true", help="leave out the jobs that have passed in --out")
+    add(
+        "--resume",
+        action="store_true",
+        help="leave out the jobs and tests that have passed in --out",
+    )
     add("--seed", type=int, default=0, help="draws the untuned shapes (default: 0)")
     add("--workers", type=_positive, help="default: one for each core, as far as memory allows")
     add("--commit", help="to record, if the checkout has no history")
@@ -73,7 +77,17 @@ def main(arguments: list[str] | None = None) -> int:
         memory = torch.cuda.get_device_properties(0).total_memory
         workers = min(workers, memory // (GIB_PER_WORKER * 2**30))
     workers = max(1, int(options.workers or workers))
-    staged = jobs.staged_jobs(options.seed, workers, options.rehearse)
+    check = None
+    if not options.list:
+        machine = (Rehearsal if options.rehearse else Gpu)(print)
+        try:
+            check = Check(options.out, machine, options.commit, resume=options.resume)
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+    # Beside other stages the tests take half the workers, so that slow compilations can start.
+    shards = workers if set(options.stages) == {jobs.TESTS} else max(1, workers // 2)
+    passed = check.passed_tests if check else frozenset()
+    staged = jobs.staged_jobs(options.seed, shards, passed, options.rehearse)
     chosen = [
         job
         for stage in dict.fromkeys(options.stages)
@@ -82,15 +96,10 @@ def main(arguments: list[str] | None = None) -> int:
     ]
     if not chosen:
         parser.error(f"no job of these stages matches {' '.join(options.only)}: see --list")
-    if options.list:
+    if check is None:
         print(*(job.name for job in chosen), sep="\n")
         return 0
 
-    machine = (Rehearsal if options.rehearse else Gpu)(print)
-    try:
-        check = Check(options.out, machine, options.commit, resume=options.resume)
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
     chosen = [job for job in chosen if job.name not in check.passed]
     threads = stock.cores() // max(1, min(workers, len(chosen)))
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, threads))

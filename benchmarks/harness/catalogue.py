@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 
 import actfuse
+from actfuse_training.config import Arch, Phase
 from harness.machine import Gpu
 from harness.model_cases import FuseCase, ProfileCase, StartCase, StepCase
 from harness.op_cases import FormulaCase, OpCase, Shape
@@ -32,8 +33,8 @@ FORMULAS = {
     "x2_sigmoid": "x^2/(1+e^-x)",
     "expm1_rational": "(e^x-1)/(1+x^2)",
 }
-ARCHITECTURES = ("vit", "cait", "swin")
-PHASES = ("finetune", "pretrain")
+ARCHITECTURES: tuple[Arch, ...] = ("vit", "cait", "swin")
+PHASES: tuple[Phase, ...] = ("finetune", "pretrain")
 
 
 class Case(Protocol):

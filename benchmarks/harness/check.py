@@ -36,6 +36,10 @@ class Check:
                 raise ValueError(f"cannot resume from progress of version {progress['version']}")
             self.passed, self.tests = progress["passed"], progress["tests"]
 
+    @property
+    def passed_tests(self) -> frozenset[str]:
+        return frozenset(test for test, outcome in self.tests.items() if outcome == "passed")
+
     def file(self, ending: str) -> Path:
         return self.out / f"{self.machine.name}{ending}"
 
@@ -67,7 +71,7 @@ class Check:
                 self.failures.append((name, text))
                 print(f"FAILED {_brief(name, text)}", flush=True)
             case Ended(again=True):
-                print(f"{name} ran out of memory, and will run alone at the end", file=log)
+                print(f"{name} ran out of memory, and will be tried again", file=log)
             case Ended(seconds):
                 self.unfinished.remove(name)
                 if all(name != failed for failed, _ in self.failures):

@@ -15,7 +15,7 @@ from torch import Tensor
 from actfuse.accuracy import allowed_sum_error, relative_error
 from actfuse.kernels.launch import record_launches
 from harness.machine import Gpu, Timed, Work
-from harness.results import Failure, Key, Row, timed_row
+from harness.results import Failure, Key, Row, tells_of_no_memory, timed_row
 
 PASSES = ("fwd", "bwd", "fwd_bwd")
 MAX_INPUT_SETS = 64
@@ -118,12 +118,11 @@ class Contest:
         try:
             with self.contestants[name].context():
                 yield
-        except torch.OutOfMemoryError:
-            raise  # no fault of the contestant's
         except Exception:
-            if name == next(iter(self.contestants)):
+            trace = traceback.format_exc()
+            if tells_of_no_memory(trace) or name == next(iter(self.contestants)):
                 raise
-            machine.emit(Failure(f"{name}: {traceback.format_exc()}"))
+            machine.emit(Failure(f"{name}: {trace}"))
             del self.contestants[name]
 
     def _results(self, name: str, inputs: Inputs) -> list[Tensor]:

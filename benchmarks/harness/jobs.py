@@ -15,7 +15,7 @@ from harness import catalogue
 from harness.catalogue import Case
 from harness.machine import Gpu, Rehearsal
 from harness.model_cases import ProfileCase, StartCase
-from harness.op_cases import Ceilings, OpCase
+from harness.op_cases import OPERANDS, Ceilings
 from harness.pool import Job, Link
 from harness.results import Failure, Note
 
@@ -55,14 +55,15 @@ def _gpu_is_broken() -> bool:
 class Shard(NamedTuple):
     """One share of `pytest -m cuda`, from its test number `start` on."""
 
-    index: int
-    count: int
+    number: int
+    shards: int
+    passed: frozenset[str] = frozenset()  # in an earlier run
     start: int = 0
     arguments: tuple[str, ...] = ("-m", "cuda", str(ROOT / "tests"))
 
     @property
     def job(self) -> Job:
-        return Job(f"{TESTS}-{self.index + 1}of{self.count}-from{self.start}", self.run)
+        return Job(f"{TESTS}-{self.number + 1}of{self.shards}-from{self.start}", self.run)
 
     def run(self, link: Link) -> None:
         link.spoiled = True
@@ -80,11 +81,12 @@ class _ShardPlugin:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         # Neighbours often compile the same kernels, so a shard takes a few in a row.
-        index, count, start, _ = self.shard
-        items[:] = [item for n, item in enumerate(items) if n // 4 % count == index][start:]
+        number, shards, passed, start, _ = self.shard
+        mine = [item for n, item in enumerate(items) if n // 4 % shards == number]
+        items[:] = [item for item in mine if item.nodeid not in passed][start:]
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed and self.shard.index == self.shard.start == 0:
+        if report.failed and self.shard.number == self.shard.start == 0:
             self.pytest_runtest_logreport(report)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
@@ -101,13 +103,15 @@ class _ShardPlugin:
         if item.session.testsfailed > failed_before and _gpu_is_broken():
             self.link.emit(self.shard._replace(start=self.shard.start + self.seen).job)
             item.session.shouldstop = "the remaining tests need a new process"
+        else:
+            torch.cuda.empty_cache()  # the other workers share the GPU's memory
         return result
 
 
 def _job(case: Case, rehearsal: bool) -> Job:
     # Inductor tunes the same products for every op and activation on one shape.
-    tunes = type(case) is OpCase and case.op != "bias_act"
-    shares = f"{case.shape} {case.dtype}" if tunes else None
+    op, _, dtype, shape = case.key
+    shares = f"{shape} {dtype}" if op in OPERANDS and op != "bias_act" else None
     return Job(str(case.key), partial(_run, case, rehearsal), shares, isinstance(case, StartCase))
 
 
@@ -115,10 +119,10 @@ def ceilings_job(rehearsal: bool) -> Job:
     return _job(Ceilings(), rehearsal)
 
 
-def staged_jobs(seed: int, workers: int, rehearsal: bool) -> dict[str, list[Job]]:
-    """The tests get a third of the workers, so that the slowest compilations start beside them."""
-    shards = max(1, workers // 3)
-    jobs = {TESTS: [Shard(index, shards).job for index in range(shards)]}
+def staged_jobs(
+    seed: int, shards: int, passed: frozenset[str], rehearsal: bool
+) -> dict[str, list[Job]]:
+    jobs = {TESTS: [Shard(number, shards, passed).job for number in range(shards)]}
     for stage, cases in catalogue.stages(seed).items():
         jobs[stage] = [_job(case, rehearsal) for case in cases]
     return jobs

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import timm
 import torch
@@ -83,7 +84,7 @@ class StepCase:
         error = _error_against_timm(step, batch[0])
         flops, rows = _flops(make_peer(torch.device("meta")), batch), {}
 
-        def race(works: dict[str, Timed], **options: float) -> None:
+        def race(works: dict[str, Timed], **options: Any) -> None:
             for impl, times in machine.wall_times(works, **options).items():
                 checked = {"error": error} if impl == OURS else {}
                 rows[impl] = timed_row(self.key, "fwd_bwd", impl, times, flops=flops, **checked)
@@ -154,19 +155,21 @@ class ProfileCase:
         with machine.alone(), profile(activities=[getattr(ProfilerActivity, kind)]) as trace:
             step()
             machine.synchronize()
-        times: Counter[str] = Counter()
+        times: Counter[str] = Counter()  # nanoseconds
         launches: Counter[str] = Counter()
         for event in trace.events():
             if event.device_type.name == kind:
-                times[event.name] += machine.reading(event.time_range.elapsed_us())
+                times[event.name] += round(1e3 * machine.reading(event.time_range.elapsed_us()))
                 launches[event.name] += 1
         if not times:
             raise RuntimeError("the profiler saw no kernel")
         total = times.total()
-        lines = [f"{self.key} on {machine.name}: {total:.0f} us in {launches.total()} launches"]
+        lines = [
+            f"{self.key} on {machine.name}: {total / 1e3:.0f} us in {launches.total()} launches"
+        ]
         lines += [
-            f"{us:10.1f} us {us / total:6.1%} {launches[name]:5} x  {name[:120]}"
-            for name, us in times.most_common(60)
+            f"{ns / 1e3:10.1f} us {ns / total:6.1%} {launches[name]:5} x  {name[:120]}"
+            for name, ns in times.most_common(60)
         ]
         machine.emit(Profile("\n".join(lines)))
 
@@ -204,9 +207,9 @@ class FuseCase:
     key = Key("fuse", "gelu", "bf16", "vit_small_patch16_224")
 
     def run(self, machine: Gpu) -> None:
-        tiny = {"img_size": 32, "depth": 1, "embed_dim": 24} if machine.rehearsal else {}
+        tiny: Any = {"img_size": 32, "depth": 1, "embed_dim": 24} if machine.rehearsal else {}
         batch, size = (2, 32) if machine.rehearsal else (128, 224)
-        model = timm.create_model(self.key.shape, **tiny).to(machine.device)
+        model: Any = timm.create_model(self.key.shape, **tiny).to(machine.device)
         weights = list(model.parameters())
         fused = copy.deepcopy(model, {id(weight): weight for weight in weights})
         actfuse.fuse(fused)
@@ -231,7 +234,7 @@ class FuseCase:
             "compile": contestant(model, compiled=True),
             f"{OURS}:compile": contestant(fused, compiled=True),
         }
-        work = {"fwd": {}, "fwd_bwd": {}}
+        work: dict[str, dict[str, int]] = {"fwd": {}, "fwd_bwd": {}}
 
         def truth(inputs: Inputs) -> list[Tensor]:
             return forward_backward(model, [inputs])

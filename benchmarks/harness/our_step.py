@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Any
 
 import torch
 
@@ -42,8 +43,9 @@ def require_healthy(step: TrainingStep) -> None:
 
 
 if __name__ == "__main__":
-    rehearsed = sys.argv[3:] == ["--rehearse"]
-    first = build(sys.argv[1], sys.argv[2], noise(rehearsed), rehearsed)
+    words: list[Any] = sys.argv[1:]
+    rehearsed = words[2:] == ["--rehearse"]
+    first = build(words[0], words[1], noise(rehearsed), rehearsed)
     first()
     require_healthy(first)
     os._exit(0)  # shutting the compilers down is no part of starting

@@ -34,7 +34,7 @@ class StampedResults(Results):
 
 def merge_tuning_tables(sources: list[Path], target: Path) -> int:
     """Later sources win, and missing ones are passed over. Returns the number of layers."""
-    plans = {}
+    plans: dict[str, list[str]] = {}
     for source in filter(Path.exists, sources):
         table = json.loads(source.read_bytes())
         if table["version"] != search.TABLE_VERSION:

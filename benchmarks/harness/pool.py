@@ -11,12 +11,12 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import IO, NamedTuple
 
-from harness.results import Failure
+from harness.results import Failure, tells_of_no_memory
 
 TURN_LIMIT = 120.0  # seconds for which one job may hold all the others up
 _ASK, _RELEASE = "ask", "release"
@@ -55,11 +55,12 @@ class Job:
     work: Callable[[Link], None]
     shares: str | None = None  # jobs with the same value wait for the first, to reuse its caches
     solo: bool = False  # runs when nothing else is left, with nothing beside it
+    retried: bool = False
 
 
 class Ended(NamedTuple):
     seconds: float
-    again: bool = False  # it ran out of memory, and is queued to run solo
+    again: bool = False  # it ran out of memory, and is queued: at once, and the second time solo
 
 
 class _Done(NamedTuple):
@@ -76,7 +77,7 @@ def serve(descriptor: int) -> None:
             job.work(link)
         except Exception:
             text = traceback.format_exc()
-            if "out of memory" in text or "ALLOC_FAILED" in text:
+            if tells_of_no_memory(text):
                 out_of_memory, link.spoiled = text, True
             else:
                 link.emit(Failure(text))
@@ -119,7 +120,7 @@ class Pool:
         self._holder: _Worker | None = None
         self._held_since = 0.0
 
-    def events(self, deadline: float) -> Iterator[tuple[Job, object]]:
+    def events(self, deadline: float) -> Generator[tuple[Job, object], None, None]:
         """What the jobs emit, and an `Ended` for each, until `time.monotonic()` is `deadline`."""
         try:
             while time.monotonic() < deadline:
@@ -145,7 +146,7 @@ class Pool:
         return [worker for worker in self._workers if worker.job is not None]
 
     def _next_job(self) -> Job | None:
-        running = [worker.job for worker in self._busy()]
+        running = [worker.job for worker in self._workers if worker.job is not None]
         if len(running) >= self.size or any(job.solo for job in running):
             return None
         warming = {job.shares for job in running} - self._warm
@@ -169,6 +170,7 @@ class Pool:
                 worker.signal(signal.SIGCONT if holder is None else signal.SIGSTOP)
 
     def _receive(self, worker: _Worker) -> Iterator[tuple[Job, object]]:
+        assert worker.job is not None
         try:
             message = worker.connection.recv()
             if message == _ASK:
@@ -189,11 +191,13 @@ class Pool:
             yield worker.job, message
 
     def _lose(self, worker: _Worker, why: str) -> Iterator[tuple[Job, object]]:
+        assert worker.job is not None
         yield worker.job, Failure(why)
         yield from self._end(worker, _Done(spoiled=True))
 
     def _end(self, worker: _Worker, done: _Done) -> Iterator[tuple[Job, object]]:
         job, worker.job = worker.job, None
+        assert job is not None
         self._warm.add(job.shares)
         if done.spoiled:
             self._workers.remove(worker)
@@ -202,7 +206,7 @@ class Pool:
             self._give_turn(None)
         again = bool(done.out_of_memory) and not job.solo
         if again:
-            self.queue.insert(0, replace(job, solo=True))
+            self.queue.insert(0, replace(job, solo=job.retried, retried=True))
         elif done.out_of_memory:
             yield job, Failure(done.out_of_memory)
         yield job, Ended(time.monotonic() - worker.started, again)

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 FORMAT = 1
 OURS = "actfuse"
@@ -20,6 +20,11 @@ class Failure(NamedTuple):
     """A contestant or a test that raised, or gave a wrong result. The rest go on."""
 
     text: str
+
+
+def tells_of_no_memory(trace: str) -> bool:
+    """By its words, since compilers and cuBLAS raise it under types of their own."""
+    return "out of memory" in trace or "ALLOC_FAILED" in trace
 
 
 class Note(NamedTuple):
@@ -77,7 +82,7 @@ class Row:
         return self.impl.partition(":")[0] == OURS
 
 
-def timed_row(key: Key, pass_: str, impl: str, times: Sequence[float], **columns: object) -> Row:
+def timed_row(key: Key, pass_: str, impl: str, times: Sequence[float], **columns: Any) -> Row:
     deciles = statistics.quantiles(times, n=10, method="inclusive") if times[1:] else [times[0]]
     spread = statistics.median(times), deciles[0], deciles[-1]
     return Row(*key, pass_, impl, *spread, **columns)
@@ -86,7 +91,8 @@ def timed_row(key: Key, pass_: str, impl: str, times: Sequence[float], **columns
 _COLUMNS = {field.name.rstrip("_"): field for field in dataclasses.fields(Row)}
 
 
-def _value(field: dataclasses.Field, text: str) -> object:
+def _value(field: dataclasses.Field, text: str) -> Any:
+    kind: Any
     kind, *optional = get_args(field.type) or [field.type]
     return None if optional and not text else kind(text)
 
@@ -141,6 +147,7 @@ class Results:
         if row.floor_us or row.op in ceilings or len(ceilings) < 2 or not (row.bytes or row.flops):
             return row
         copy, product = ceilings[COPY], ceilings[PRODUCT]
+        assert copy.bytes and product.flops
         moving = (row.bytes or 0) / copy.bytes * copy.median_us
         multiplying = (row.flops or 0) / product.flops * product.median_us
         return dataclasses.replace(row, floor_us=max(moving, multiplying))

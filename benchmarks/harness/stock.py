@@ -3,7 +3,7 @@
 import copy
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import torch
@@ -28,6 +28,8 @@ Batch = tuple[Tensor, Tensor]  # images and soft targets; for DINO, global and l
 class _CaitForAnySize(cait.Cait):
     """The least change with which timm's CaiT takes half-size crops."""
 
+    patch_embed: Any
+
     def forward_features(self, x: Tensor) -> Tensor:
         x = self.patch_embed.proj(x)
         positions = resample_abs_pos_embed(self.pos_embed, list(x.shape[2:]), num_prefix_tokens=0)
@@ -38,7 +40,7 @@ class _CaitForAnySize(cait.Cait):
         return self.norm(torch.cat((token, x), dim=1))
 
 
-def timm_model(spec: ModelSpec, *, any_size: bool) -> nn.Module:
+def timm_model(spec: ModelSpec, *, any_size: bool) -> Any:
     arguments = spec.timm_arguments()
     if spec.arch == "vit":
         return vision_transformer.VisionTransformer(dynamic_img_size=any_size, **arguments)
@@ -57,10 +59,11 @@ class StockStep:
             sizes = dict(zip(("hidden", "bottleneck", "outputs"), self.recipe.head, strict=True))
             self.model = nn.Sequential(model, DinoHead(model.num_features, **sizes))
             self.teacher = copy.deepcopy(self.model).to(device).eval().requires_grad_(False)
-            self.teacher_weights = list(self.teacher.parameters())
+            self.teacher_weights: list[Tensor] = list(self.teacher.parameters())
+            self.temperature = torch.tensor(self.recipe.teacher_temperature[0], device=device)
             self.centre = torch.zeros(sizes["outputs"], device=device)
-        self.weights = list(self.model.to(device).parameters())
-        self.forward: Callable[..., tuple[Tensor, Tensor | None]] = self.loss
+        self.weights: list[Tensor] = list(self.model.to(device).parameters())
+        self.forward: Callable[..., Any] = self.loss
         self.optimizer = torch.optim.AdamW(
             self.weights, lr=1e-4, fused=device.type != "meta", capturable=device.type == "cuda"
         )
@@ -74,7 +77,7 @@ class StockStep:
         with torch.no_grad():
             teacher = self.teacher(first).unflatten(0, (2, batch))
         student = head(torch.cat([backbone(first), backbone(second)])).unflatten(0, (-1, batch))
-        loss, _ = dino_loss(student, teacher, self.centre, self.recipe.teacher_temperature[0])
+        loss, _ = dino_loss(student, teacher, self.centre, self.temperature)
         return loss, teacher.float().mean((0, 1))
 
     def __call__(self, batch: Batch) -> None:
@@ -84,10 +87,10 @@ class StockStep:
         self.last_loss = loss.detach()
         with torch.no_grad():
             if self.dino:
-                grads = [weight.grad for weight in self.weights]
+                grads: list[Any] = [weight.grad for weight in self.weights]
                 norms = torch.stack(torch._foreach_norm(grads))
                 factors = (self.recipe.clip / (norms + 1e-6)).clamp(max=1)
-                torch._foreach_mul_(grads, factors.unbind())
+                torch._foreach_mul_(grads, list(factors.unbind()))
             else:
                 nn.utils.clip_grad_norm_(self.weights, self.recipe.clip)
             self.optimizer.step()
@@ -144,13 +147,13 @@ def cores() -> int:
 
 def loaded_batches(
     config: RunConfig, data: Dataset, device: torch.device, workers: int
-) -> Iterator[Batch]:
+) -> Generator[Batch, None, None]:
     """With no epoch's end in reach, so the workers never restart."""
     images = _Images(config, data)
     loader = DataLoader(
         images,
         config.batch_size,
-        sampler=RandomSampler(images, num_samples=10**6 * config.batch_size),
+        sampler=RandomSampler(images, num_samples=10**9),
         num_workers=workers,
         pin_memory=device.type == "cuda",
     )

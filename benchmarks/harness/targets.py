@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import actfuse
 from harness import catalogue
@@ -55,7 +55,7 @@ class Target(NamedTuple):
     goal: float
     style: str  # formats a figure
     heats: list[Heat]
-    figure: Callable[[dict[str, Row]], float]
+    figure: Callable[..., Any]  # of one heat's rows, by contestant
     at_most: bool = False
     pooled: Callable[[list[float]], float] | None = None  # None: the worst heat counts
 
@@ -92,7 +92,7 @@ def _targets(heats: Heats) -> list[Target]:
     keys = {case.key for cases in stages.values() for case in cases} | {key for key, _ in heats}
     others = sorted(key for key in keys - set(large) if key.op in OPERANDS)
     spelled = sorted(key for key in keys if key.op.startswith("formula_"))
-    small = [case.key for case in stages["shapes"] if case.wall_clock]
+    small = [case.key for case in stages["shapes"] if isinstance(case, OpCase) and case.wall_clock]
     mean, times = statistics.geometric_mean, "{:.2f}x"
     # fmt: off
     return [

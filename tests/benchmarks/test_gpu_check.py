@@ -40,7 +40,7 @@ def test_it_refuses_to_run_without_a_gpu(own_environment, monkeypatch, capsys):
 
 
 def test_the_stages_on_offer_are_the_catalogues():
-    assert tuple(jobs.staged_jobs(0, 16, rehearsal=True)) == gpu_check.STAGES
+    assert tuple(jobs.staged_jobs(0, 1, frozenset(), rehearsal=True)) == gpu_check.STAGES
 
 
 def test_actfuses_own_search_is_timed_alone(monkeypatch):
@@ -74,3 +74,8 @@ def test_shards_share_out_the_tests_and_go_on_after_a_broken_gpu(tmp_path, monke
     assert outcomes == [(str(n), "failed" if n == 1 else "passed") for n in range(10)]
     assert [e.name for e in events if isinstance(e, Job)][2:] == ["tests-1of2-from2"]
     assert ["assert 1 != 1" in e.text for e in events if isinstance(e, Failure)] == [True]
+
+    passed = frozenset(e.test for e in events if isinstance(e, jobs.Tested) and e[1] == "passed")
+    resumed = []
+    jobs.Shard(0, 1, passed, arguments=arguments).run(SimpleNamespace(emit=resumed.append))
+    assert [e.test[-2] for e in resumed if isinstance(e, jobs.Tested)] == ["1"]

@@ -47,9 +47,9 @@ def test_a_fault_costs_one_job_and_its_process(events, monkeypatch):
     assert pids["a"] == pids["b"] != pids["c"]
 
 
-def test_out_of_memory_is_tried_once_more_at_the_end(events):
+def test_out_of_memory_is_tried_again_at_once_and_then_at_the_end(events):
     found = list(events([Job("big", toy_jobs.run_out_of_memory), reporting("small")], 1))
-    assert [name for name, _ in of_type(found, tuple)] == ["big", "small", "big"]
+    assert [name for name, _ in of_type(found, tuple)] == ["big", "big", "small", "big"]
     assert [name for name, _ in of_type(found, Failure)] == ["big"]
 
 
