@@ -4,8 +4,10 @@ import copy
 import io
 import os
 import pickle
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -156,3 +158,10 @@ def test_a_new_process_loads_formulas_and_compiles_them_for_a_gpu(device, tmp_pa
         capture_output=True,
     )
     assert done.returncode == 0, done.stderr.decode()
+
+
+def test_the_examples_in_the_docs_run():
+    page = (Path(__file__).parents[2] / "docs/formulas.md").read_text(encoding="utf-8")
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
+    torch.testing.assert_close(names["y"], names["x"] * names["x"].exp().tanh())

@@ -91,7 +91,7 @@ def test_every_built_in_has_a_definition_with_its_values():
         ("(e^x-1)/(1+x^2)", "expm1_rational"),
         ("e^x/(x^2+1) - 1/(x^2+1)", "expm1_rational"),
         ("x tanh(ln(1+e^x))", "mish"),
-        ("0.5x + 0.5x erf(x * 0.7071067812)", "gelu"),
+        ("0.5x + 0.5x erf(x * 0.70710678)", "gelu"),
         ("0.5x(1+tanh(0.7978845608x(1+0.044715x^2)))", "gelu_tanh"),
         ("0.5x(1+tanh(x/2))", "silu"),
         ("(e^x-e^-x)/(e^x+e^-x)", "tanh"),

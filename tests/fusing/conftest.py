@@ -5,7 +5,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import actfuse
-from actfuse import library
+from actfuse import ops
+from actfuse.kernels.launch import record_launches
 
 
 def _observe(model, inputs):
@@ -21,15 +22,21 @@ def _observe(model, inputs):
 @pytest.fixture
 def ops_run(monkeypatch):
     """The name of each fused op whose kernels are called, in order."""
-    names, forward = [], library.forward
+    names = []
 
-    def noting(*args):
-        with actfuse.kernels.launch.record_launches() as launches:
-            result = forward(*args)
-        names.extend(["linear_act" if args[6] is None else "mlp"] * bool(launches))
-        return result
+    def watch(name):
+        op = getattr(ops, name)
 
-    monkeypatch.setattr(library, "forward", noting)
+        def watched(*args, **kwargs):
+            with record_launches() as launches:
+                result = op(*args, **kwargs)
+            names.extend([name] * bool(launches))
+            return result
+
+        monkeypatch.setattr(ops, name, watched)
+
+    for name in ("linear_act", "mlp", "norm_mlp"):
+        watch(name)
     return names
 
 

@@ -308,7 +308,7 @@ def test_residual_equals_the_block_that_it_stands_for(drop, agree, device):
     actfuse.fuse(model)
     assert isinstance(model.mlp, actfuse.FusedMlp) and isinstance(model.mlp, layers.Mlp)
     keep = torch.tensor([0.0, 1.25], device=device)
-    assert agree(model, plain, features().to(device), keep) == ["mlp"]
+    assert agree(model, plain, features().to(device), keep) == ["mlp" if drop else "norm_mlp"]
 
 
 def test_fusing_needs_no_values_and_no_gradients():

@@ -1,5 +1,8 @@
 """The MLPs of timm, torchvision, transformers and PyTorch, in small random models."""
 
+import re
+from pathlib import Path
+
 import pytest
 import timm
 import torch
@@ -107,3 +110,10 @@ def test_the_report_groups_like_layers():
         "  fused blocks.*.mlp (4): mlp with gelu",
         "  left blocks.2.mlp: fc1 (Conv2d) is not a plain Linear",
     ]
+
+
+def test_the_examples_in_the_docs_run():
+    page = (Path(__file__).parents[2] / "docs/fuse.md").read_text(encoding="utf-8")
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
+    assert "".join(f"# {line}\n" for line in str(names["report"]).split("\n")) in page

@@ -195,9 +195,9 @@ def _absorb(gate: Expr, n: int, exponent: Expr, rest: Expr) -> tuple[Expr, Expr]
 
 
 def _signature(expr: Expr) -> Any:
-    """Equal for expressions that differ in the grouping of a polynomial or in the ninth digit."""
+    """Equal for expressions that differ in a polynomial's grouping or past float32's digits."""
     if expr.is_Number:
-        return f"{float(expr):.8e}"
+        return f"{float(expr):.6e}"
     if expr.is_Mul and sympy.count_ops(expr) < 8 and all(map(_is_low_degree, expr.args)):
         expr = sympy.expand_mul(expr)
     parts = [_signature(arg) for arg in expr.args]
@@ -235,5 +235,5 @@ def _recognise(expr: Expr) -> Expr:
     small = sum(1 for _ in sympy.preorder_traversal(rest)) < 40
     if small and (found := _patterns().get(_signature(rest))):
         ratio = scale / found[1]
-        return built_in(found[0], X) * (ONE if abs(ratio - 1) < 1e-9 else ratio)
+        return built_in(found[0], X) * (ONE if abs(ratio - 1) < 1e-7 else ratio)
     return expr.func(*map(_recognise, expr.args))
