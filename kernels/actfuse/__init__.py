@@ -8,11 +8,13 @@ from actfuse.fusing import fuse
 from actfuse.kernels.launch import backend
 from actfuse.modules import ActivationLayer, FusedMlp
 from actfuse.ops import bias_act, linear_act, mlp, norm_mlp
+from actfuse.saturation import Saturation, measure_saturation
 
 __all__ = [
     "ActivationLayer",
     "FormulaWarning",
     "FusedMlp",
+    "Saturation",
     "backend",
     "bias_act",
     "chosen_plans",
@@ -21,6 +23,7 @@ __all__ = [
     "fuse",
     "linear_act",
     "list_activations",
+    "measure_saturation",
     "mlp",
     "norm_mlp",
     "reference",

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import platform
 import time
 from importlib.metadata import version
 
@@ -14,6 +15,7 @@ from actfuse_training.data import Dataset
 from actfuse_training.evaluation import Evaluator, NonFiniteOutput
 from actfuse_training.interrupts import Interrupted, deferred_signals
 from actfuse_training.monitor import Monitor
+from actfuse_training.probe import Probe
 from actfuse_training.run_folder import CHECKPOINT, RESULT, Record, RunFolder
 from actfuse_training.step import TrainingStep
 
@@ -36,6 +38,7 @@ class Loop:
         self.evaluator = Evaluator(
             dataset, step.normalise, self.world, step.precision, self.config.eval_images
         )
+        self.probe = Probe(step, dataset)
         self.records: list[Record] = []  # one for each finished epoch
         self.seconds = 0.0  # in steps alone
         self._saved_at, self._save_took = 0.0, 0.0
@@ -136,7 +139,7 @@ class Loop:
         knn_due = epoch % interval == 0 or epoch in (1, self.plan.epochs)
         if self.config.phase == "finetune" or knn_due:
             record |= self.evaluator.scores(self.step.objective.product)
-        return record
+        return record | self.probe.measure(self.records, self.monitor.note)
 
     def _end_epoch(self, metrics: dict[str, Tensor]) -> None:
         epoch = len(self.records) + 1
@@ -147,11 +150,12 @@ class Loop:
                 record[name] = float(finite.mean())
         record |= self._measure(epoch)
         if "teacher_information" in record:
-            record["collapsed"] = record["teacher_information"] < COLLAPSED_BELOW
+            record["collapsed"] = self._collapsed(record["teacher_information"])
             if record["collapsed"] and not any(past["collapsed"] for past in self.records):
                 self.monitor.note(
                     f"DINO has collapsed in epoch {epoch}: the teacher gives every image the same "
-                    f"output (entropy {record['teacher_entropy']:.2f}). Try a lower --lr."
+                    f"output (entropy {record['teacher_entropy']:.2f}). Try a lower --lr or a "
+                    "longer run."
                 )
         record["step_losses"] = [float(f"{loss:.8g}") for loss in metrics["loss"].tolist()]
         self.records.append(record)
@@ -160,6 +164,13 @@ class Loop:
                 self._best[name].copy_(weight)
         self.world.on_main(lambda: self.folder.log(record))
         self.monitor.epoch(record)
+
+    def _collapsed(self, information: float) -> bool:
+        # A new CaiT's output hardly depends on the image, so it has the warm-up to start to.
+        recipe = self.config.recipe
+        warming_up = self.step.done <= self.plan.span(recipe.warmup, recipe)
+        had_some = any(past["teacher_information"] >= COLLAPSED_BELOW for past in self.records)
+        return information < COLLAPSED_BELOW and (had_some or not warming_up)
 
     def _selected(self) -> Record:
         """The epoch that is reported: the last, or the best on a true validation split."""
@@ -206,6 +217,7 @@ class Loop:
             "captured": step.captured,
             "ranks": self.world.size,
             "device": torch.cuda.get_device_name(device) if on_gpu else "cpu",
+            "host": f"{platform.platform(terse=True)}, CPU threads: {torch.get_num_threads()}",
             "train_seconds": self.seconds,
             "images_per_second": step.done * self.plan.batch_size / self.seconds,
             "peak_memory_bytes": torch.cuda.max_memory_allocated(device) if on_gpu else None,
