@@ -115,6 +115,8 @@ def test_the_regions_compile_whole_and_once(arch, phase, quick, few_digits, monk
     compiled = len(graphs)
     expected = trained(TrainingStep(config, few_digits), 2)
     torch.testing.assert_close(trained(step, 2), expected, rtol=0, atol=0)
+    if arch == "cait":  # more blocks of the same shape need no more graphs
+        TrainingStep(config.replace(compile=True, depth=5), few_digits).prepare()
     assert len(graphs) == compiled > 0
     torch.compiler.reset()
 
