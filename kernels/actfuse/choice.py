@@ -14,10 +14,9 @@ import torch
 from actfuse import plans, search
 from actfuse.checks import Call
 from actfuse.kernels.launch import INTERPRETED
-from actfuse.plans import PATHS, SIMPLE, Layer, Plan
+from actfuse.plans import PATHS, SIMPLE_PLAN, Layer, Plan
 from actfuse.search import FEW_ROWS, Details
 
-_SIMPLE_PLAN = str(Plan(SIMPLE, SIMPLE))
 _chosen: dict[tuple[torch.device, tuple], tuple[str, str]] = {}
 _forced: str | None = os.environ.get("ACTFUSE_PATH") or None
 
@@ -27,7 +26,8 @@ def force_path(path: str | None) -> Iterator[None]:
     """Take `whole`, `epilogue`, `simple` or a plan's text inside the block, without a search.
 
     A layer to which the path does not apply takes the next of those three. Backward follows the
-    plan of its forward pass, and a compiled model keeps the plans it was traced with.
+    plan of its forward pass, and a compiled model keeps the plans it was traced with. Activation
+    checkpointing runs forward again during backward, so there the block must hold both.
     """
     global _forced
     if path is not None and path not in PATHS:
@@ -50,13 +50,14 @@ def chosen_plans() -> dict[str, dict[str, str]]:
 def plan_for(call: Call, act: str) -> str:
     o = call.operands
     if o.w1 is None:
-        return _SIMPLE_PLAN
+        return SIMPLE_PLAN
+    transposed = not all(w is None or w.is_contiguous() for w in (o.w1, o.w_up, o.w2))
     # Under torch.compile, `index` makes a size a constant of the graph. The rows stay symbolic.
     index = operator.index
     layer = (
         *(act, call.dtype, o.x.dtype, index(o.w1.shape[1]), index(o.hidden)),
         *(0 if o.w2 is None else index(o.w2.shape[0]), call.gated),
-        *(call.eps is not None, o.scale is not None, not o.w1.is_contiguous()),
+        *(call.eps is not None, o.scale is not None, transposed),
     )
     rows = o.x.numel() // layer[3]
     traced = torch.compiler.is_compiling() or not isinstance(rows, int)
@@ -102,9 +103,9 @@ def _settle(device: torch.device, layer: Layer, rows: int, details: Details) -> 
     # The kernels multiply fp32 without tensor cores and would copy a transposed weight, and cuBLAS
     # needs neither. It also follows PyTorch's TF32 setting.
     if layer.dtype == torch.float32 or layer.transposed:
-        return _SIMPLE_PLAN, _SIMPLE_PLAN
+        return SIMPLE_PLAN, SIMPLE_PLAN
     if (stored := search.stored_plans(device, layer)) is not None:
         return stored
     if search.capturing(device):  # nothing can be timed inside a CUDA graph
-        return _SIMPLE_PLAN, _SIMPLE_PLAN
+        return SIMPLE_PLAN, SIMPLE_PLAN
     return search.find_plans(device, layer, rows, details)

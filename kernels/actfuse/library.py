@@ -61,7 +61,7 @@ def _on_device(x: Tensor, step: Step, work: Callable[[Step], T]) -> T:
 
 
 def _keeps_z(o: Operands, plan: Plan, training: bool) -> bool:
-    return training and o.w1 is not None and plan.forward.path != "whole"
+    return training and o.w1 is not None and plan.forward.keeps_z
 
 
 def _empty_outputs(*args: Any) -> tuple[Tensor, Tensor]:
@@ -114,14 +114,22 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiable_gradients(
     dy: Tensor, tensors: list[Tensor | None], settings: tuple[Any, ...], wanted: list[bool]
 ) -> list[Tensor]:
-    """For `create_graph=True`, through the reference."""
+    """Through the reference, for `create_graph=True` and for a batch of gradients."""
     act, dtype, gated, eps, _ = settings
-    # Views, so that a tensor passed twice, or one computed from another, gets only its own share.
-    o = Operands(*(None if t is None else t.view_as(t) for t in tensors))
-    with torch.autocast(dy.device.type, enabled=False):
+    with torch.enable_grad(), torch.autocast(dy.device.type, enabled=False):
+        # Views, so that a tensor passed twice, or made from another, gets only its own share.
+        o = Operands(*(None if t is None else t.view_as(t) for t in tensors))
         y = evaluate(Call(o, dtype, gated, eps), get_activation(act))
     inputs = [t for t, flag in zip(o, wanted, strict=True) if flag]
-    return list(torch.autograd.grad(y, inputs, dy, create_graph=True, materialize_grads=True))
+    graph = torch.is_grad_enabled()
+    return list(torch.autograd.grad(y, inputs, dy, create_graph=graph, materialize_grads=True))
+
+
+def _is_batched(dy: Tensor) -> bool:
+    functorch = torch._C._functorch
+    return not torch.compiler.is_compiling() and (
+        functorch.is_legacy_batchedtensor(dy) or functorch.is_functorch_wrapped_tensor(dy)
+    )
 
 
 def _observed(tensors: tuple[Tensor | None, ...]) -> bool:
@@ -140,10 +148,11 @@ def _autograd(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]
         return (None,) * len(ctx.needs_input_grad)
     *tensors, z = ctx.saved_tensors
     wanted = list(ctx.needs_input_grad[:_COUNT])
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or _is_batched(dy):
         grads = _differentiable_gradients(dy, tensors, ctx.settings, wanted)
     else:
-        operator = backward if _observed((*tensors, dy)) else _backward
+        # The dispatcher also gives memory to the zeros that some derivatives leave without any.
+        operator = backward if _observed((*tensors, dy)) or dy._is_zerotensor() else _backward
         grads = operator(*tensors, *ctx.settings, dy, z, wanted)
     return (*_spread(grads, wanted), *[None] * (len(ctx.needs_input_grad) - _COUNT))
 

@@ -51,6 +51,11 @@ class Step(NamedTuple):
     path: str
     tiles: tuple[Tiles, ...] = ()
 
+    @property
+    def keeps_z(self) -> bool:
+        """Of a forward step: whether it has a pre-activation to keep for backward."""
+        return self.path != "whole"
+
     def __str__(self) -> str:
         return self.path + "".join(":{}x{}x{}w{}s{}".format(*tiles) for tiles in self.tiles)
 
@@ -80,7 +85,24 @@ class Plan(NamedTuple):
         for word in text.split():
             tiles = tuple(Tiles(*map(int, sizes)) for sizes in re.findall(_TILES, word))
             steps.append(Step(word.partition(":")[0], tiles))
-        return Plan(*steps)
+        plan = Plan(*steps)
+        for step in plan:
+            for t in step.tiles:
+                sides = (t.rows, t.hidden, t.width) if step.path == "epilogue" else t[:2]
+                if not (
+                    all(side >= 16 and side == power_of_two(side) for side in sides)
+                    and (t.width or step is not plan.forward)
+                    and t.warps in (1, 2, 4, 8, 16)
+                    and t.stages
+                ):
+                    raise ValueError(
+                        "a plan's tiles must be powers of two from 16 on, with a width in forward, "
+                        f"1, 2, 4, 8 or 16 warps and at least one stage; found {text!r}"
+                    )
+        return plan
+
+
+SIMPLE_PLAN = str(Plan(SIMPLE, SIMPLE))
 
 
 def forward_paths(layer: Layer) -> list[str]:
@@ -129,13 +151,14 @@ def _hopper_tiles(widest: int, parts: int, learnable: bool) -> tuple[_Table, _Ta
     else:
         whole, by_rows = [(128, 32 // parts, 192, 8, 3), (64, 32, 128, 4, 3)], []
     by_hidden = [(64, 128, 0, 8, 4), (64, 64, 0, 4, 3)]
-    recompute = (32, 64, 0, 4, 4) if widest <= 96 else (32, 64, 0, 8, 2)
+    # Beyond width 96, both weights' gradients only fit with two warp groups doing the same work.
+    recompute = [(by_rows[0], (32, 64, 0, 4, 4))] if widest <= 96 else []
     products = [(128, 128 // parts, 64, 8, 3)] if widest > 192 else []
     products.append((64, 64, 64, 4, 4))
     wide = [(128, 256 // parts, 64, 8, 3)] if widest > 384 else []
     return {"whole": [(t,) for t in whole], "epilogue": [(t,) for t in wide + products]}, {
         "whole": list(zip(by_rows, by_hidden, strict=False)),
-        "recompute": [(t, recompute) for t in by_rows[:1]],
+        "recompute": list(recompute),
         "epilogue": [(t,) for t in products],
     }
 

@@ -24,7 +24,7 @@ from actfuse.activations import get_activation
 from actfuse.cache import cache_dir
 from actfuse.kernels.launch import dry_run
 from actfuse.operands import Operands, Settings
-from actfuse.plans import SIMPLE, Layer, Plan, Step
+from actfuse.plans import SIMPLE, SIMPLE_PLAN, Layer, Plan, Step
 
 FEW_ROWS = 1024  # up to here a call takes the plan for few rows
 MANY_ROWS = 16384  # what the other plan is timed on when the first call does not say
@@ -123,7 +123,7 @@ def example(
 
 
 def forward_work(o: Operands, s: Settings, step: Step) -> list[Tensor]:
-    return list(passes.forward(o, s, step, keep_z=step.path != "whole"))
+    return list(passes.forward(o, s, step, keep_z=step.keeps_z))
 
 
 def backward_work(
@@ -167,23 +167,39 @@ def _time(work: Work) -> float:
 
 
 def _agrees(found: Tensor, expected: Tensor) -> bool:
-    """A net for gross faults, such as a compiler's: kinks and rounding stay far below it."""
-    found, expected = found.float().nan_to_num(0, 0, 0), expected.float().nan_to_num(0, 0, 0)
-    return expected.numel() == 1 or bool((found - expected).norm() <= 0.1 * expected.norm())
+    """A net for gross faults in the whole or in any row. Kinks and rounding stay well below it."""
+    finite = expected.isfinite()
+    error, size = (
+        t.where(finite, 0).view(-1, t.shape[-1]).norm(dim=1, dtype=torch.float64)
+        for t in (found.float() - expected.float(), expected)
+    )
+    if expected.numel() == 1:  # one sum can cancel to any degree
+        return bool(error.isfinite())
+    typical = size.square().mean().sqrt()
+    return bool(error.norm() <= 0.1 * size.norm() and (error <= 0.25 * (size + typical)).all())
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
 
 
 def _timings(works: dict[Step, Work], compared: slice) -> dict[Step, float]:
-    """The time of each step that fits the device and agrees with the simple path."""
+    """The time of each step that fits the device, repeats itself and agrees with the simple one."""
     expected, times = works[SIMPLE]()[compared], {}
     for step, work in works.items():
         try:
-            if not all(map(_agrees, work()[compared], expected)):
-                raise RuntimeError("its results differ from the simple path's")
-            times[step] = _time(work)
-        except (OutOfResources, torch.OutOfMemoryError):
+            first, second = work()[compared], work()[compared]
+            if not all(map(_agrees, first, expected)) or not all(map(_same_bits, first, second)):
+                raise RuntimeError("its results differ from the simple path's, or between calls")
+        except OutOfResources:
             continue
+        except torch.OutOfMemoryError:  # not the candidate's fault
+            raise
         except (RuntimeError, triton.TritonError) as error:
             warnings.warn(f"actfuse will not use {step}: {error}", stacklevel=1)
+            continue
+        del first, second
+        times[step] = _time(work)
     return times
 
 
@@ -194,22 +210,29 @@ def _fastest_plan(o: Operands, s: Settings, forward: list[Step], backward: list[
     # After a whole-MLP forward there is no z. The whole-MLP backward never reads it.
     kept: dict[Step, Work] = {step: partial(backward_work, dy, z, o, s, step) for step in backward}
     unkept: dict[Step, Work] = {step: partial(backward_work, dy, None, o, s, step) for step in kept}
-    whole = any(step.path == "whole" for step in forward)
+    whole = not all(step.keeps_z for step in forward)
     _compile([*forwards.values(), *kept.values(), *(unkept.values() if whole else ())])
     after_kept = _timings(kept, slice(None))
     after_whole = _timings(unkept, slice(None)) if whole else {}
     totals = {
         Plan(first, second): first_time + second_time
         for first, first_time in _timings(forwards, slice(1)).items()
-        for second, second_time in (after_whole if first.path == "whole" else after_kept).items()
+        for second, second_time in (after_kept if first.keeps_z else after_whole).items()
     }
     return min(totals, key=totals.__getitem__, default=Plan(SIMPLE, SIMPLE))
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all searches, from another pool than the streams that callers capture on: cuBLAS
+    keeps a workspace for each stream, and freeing a graph can free that of its stream."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 @contextmanager
 def _alone_on(device: torch.device) -> Iterator[None]:
     """On a stream that can be captured, once the caller's queued work is done."""
-    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.device(device), torch.cuda.stream(_stream(device)):
         torch.cuda.synchronize()
         yield
         torch.cuda.synchronize()
@@ -233,7 +256,8 @@ def find_plans(device: torch.device, layer: Layer, rows: int, details: Details) 
     try:
         with ThreadPoolExecutor(1) as pool:
             found = pool.submit(_search, device, layer, rows, details).result()
-    except torch.OutOfMemoryError:
-        return str(Plan(SIMPLE, SIMPLE)), str(Plan(SIMPLE, SIMPLE))
+    except RuntimeError as error:  # such as a full GPU: the next process may fare better
+        warnings.warn(f"actfuse takes the simple path for {layer}: {error}", stacklevel=1)
+        return SIMPLE_PLAN, SIMPLE_PLAN
     _store(device, layer, found)
     return found

@@ -99,6 +99,42 @@ def test_a_candidate_that_is_wrong_or_too_large_is_dropped(gpu, monkeypatch):
     assert paths_chosen() == ["epilogue", "epilogue"]
 
 
+@pytest.mark.parametrize("fault", [torch.nan, 3.0])
+def test_one_bad_row_is_a_disagreement(fault):
+    expected = torch.randn(4096, 64)
+    expected[5] = torch.inf
+    found = expected.bfloat16()
+    assert search._agrees(found, expected)
+    found[77] = fault
+    assert not search._agrees(found, expected)
+
+
+def test_a_search_that_runs_out_of_memory_is_not_stored(gpu, monkeypatch):
+    def full(work):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(search, "_time", full)
+    with pytest.warns(UserWarning, match="simple path.*no room"):
+        check("mlp", call_mlp())
+    assert paths_chosen() == ["simple", "simple"]
+    assert not search.table_path(torch.device("cpu")).exists()
+
+
+def test_a_transposed_weight_goes_to_cublas_without_a_search(gpu):
+    call = call_mlp()
+    check("mlp", call | {"w2": call["w2"].detach().T.contiguous().T.requires_grad_()})
+    assert paths_chosen() == ["simple", "simple"] and not gpu.timed
+
+
+@pytest.mark.parametrize(
+    "step",
+    ["whole:0x64x96w4s2", "whole:100x64x96w4s2", "whole:64x64x0w4s2", "epilogue:64x64x24w4s2"],
+)
+def test_impossible_tiles_are_refused(step):
+    with pytest.raises(ValueError, match="powers of two"):
+        Plan.parse(f"{step} simple")
+
+
 def test_a_capture_takes_the_simple_path_and_keeps_it(gpu):
     gpu.capturing = True
     check("mlp", call_mlp())

@@ -13,7 +13,7 @@ from cases import OPS, ROUTES, check, leaves, make, results
 
 def assert_as_eager(op, path, use):
     """`use(function)` returns tensors; the kernels must run and give eager's."""
-    with actfuse.force_path(path), record_launches() as launches:
+    with actfuse.force_path(path or "whole"), record_launches() as launches:
         fused = use(getattr(actfuse, op))
     assert launches
     torch.testing.assert_close(fused, use(getattr(reference, op)), rtol=1e-4, atol=1e-4)
@@ -220,6 +220,23 @@ def test_float64_passes_gradcheck(device, op):
         return getattr(actfuse, op)(**call | dict(zip(names, values, strict=True)))
 
     assert torch.autograd.gradcheck(function, tensors)
+
+
+def test_a_gradient_of_zeros_without_memory(device):
+    call = make("mlp", device)
+    assert_as_eager("mlp", None, lambda function: gradients(function(**call).sgn().sum(), call))
+
+
+def test_batched_gradients(device):
+    call = make("mlp", device, lead=(2,))
+    dys = torch.randn(3, 2, 24, device=device)
+
+    def use(function):
+        y = function(**call)
+        mapped = torch.vmap(lambda dy: gradients(y, call, grad_outputs=dy, retain_graph=True))(dys)
+        return mapped, gradients(y, call, grad_outputs=dys, is_grads_batched=True)
+
+    assert_as_eager("mlp", None, use)
 
 
 def test_function_transforms_and_tangents(device):

@@ -11,6 +11,12 @@ from actfuse.plans import Layer, Plan
 from cases import DTYPES, ROUTES, assert_as_accurate, check, make, results, three_ways
 
 STUDY_WIDTHS = (96, 192, 384)
+BACKWARD_KERNEL = {
+    "whole": "stored_weight_grads_kernel",
+    "recompute": "recomputed_weight_grads_kernel",
+    "epilogue": "epilogue_backward_kernel",
+    "simple": "bias_act_backward_kernel",
+}
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -45,9 +51,9 @@ def candidate_plans(layer, arch):
     return [str(Plan(*pair)) for pair in itertools.islice(pairs, count)]
 
 
-def study_plans(archs, **flags):
+def study_plans(archs, act="gelu", **flags):
     layers = [
-        Layer("gelu", torch.bfloat16, torch.bfloat16, w, 2 * w, w, **flags) for w in STUDY_WIDTHS
+        Layer(act, torch.bfloat16, torch.bfloat16, w, 2 * w, w, **flags) for w in STUDY_WIDTHS
     ]
     return [(a.width, plan) for a in layers for arch in archs for plan in candidate_plans(a, arch)]
 
@@ -59,20 +65,33 @@ def test_every_candidates_tiles(device, width, plan):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 @pytest.mark.parametrize(
-    ("op", "gated", "width", "plan"),
-    [(op, False, *case) for op in ("mlp", "norm_mlp") for case in study_plans([90])]
-    + [("mlp", True, *case) for case in study_plans([90], gated=True)],
+    ("op", "dtype", "options", "width", "plan"),
+    [
+        (op, dtype, options, *case)
+        for op, dtype, options in [
+            ("mlp", torch.bfloat16, {}),
+            ("mlp", torch.float16, {"gated": True}),
+            ("norm_mlp", torch.bfloat16, {"scaled": False}),
+            ("norm_mlp", torch.float32, {"scaled": False}),
+            ("norm_mlp", torch.float32, {"scaled": True, "act": "swish_beta"}),
+        ]
+        for case in study_plans([90], **options)
+    ],
+    ids=str,
 )
-def test_every_candidate_at_full_size(op, gated, width, plan, dtype):
-    """Deep pipelines only fill, and so only fail, on many tiles."""
-    shape = {"lead": (255, 65), "width": width, "hidden": 2 * width}
-    call = make(op, "cuda", dtype, **shape, gated=gated, scaled=False)
-    first, *others, _ = three_ways(op, call, plan)
+def test_every_candidate_at_full_size(op, dtype, options, width, plan):
+    """Deep pipelines only fill, and so only fail, on many tiles. fp32 is under autocast."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("these tiles are for sm_90")
+    call = make(op, "cuda", dtype, lead=(255, 65), width=width, hidden=2 * width, **options)
+    autocast = torch.bfloat16 if dtype == torch.float32 else None
+    first, *others, names = three_ways(op, call, plan, autocast)
+    assert BACKWARD_KERNEL[Plan.parse(plan).backward.path] in names
     assert_as_accurate(first, *others)
     with actfuse.force_path(plan):
-        torch.testing.assert_close(results(getattr(actfuse, op), call), first, rtol=0, atol=0)
+        again = results(getattr(actfuse, op), call, autocast)
+    torch.testing.assert_close(again, first, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("act", ["sigmoid", "swish_beta"])
@@ -155,6 +174,16 @@ def test_layer_norm_keeps_its_digits_far_from_zero(device, path):
     call = make("norm_mlp", device, lead=(3, 21), width=40)
     call["x"] = (call["x"].detach() + 100).requires_grad_()
     check("norm_mlp", call | {"eps": 0.0}, path, autocast=torch.float16)
+
+
+@pytest.mark.parametrize("path", ["whole", "simple"])
+def test_layer_norm_of_constant_rows(device, path):
+    call = make("norm_mlp", device, width=96)
+    call["x"] = torch.full_like(call["x"], 1000.1).requires_grad_()
+    fused, eager, truth, _ = three_ways("norm_mlp", call | {"eps": 1e-6}, path)
+    assert fused.pop("norm_weight").abs().max() < 1e-6  # the truth is 0: no relative error
+    del truth["norm_weight"]
+    assert_as_accurate(fused, eager, truth)
 
 
 @pytest.mark.parametrize(

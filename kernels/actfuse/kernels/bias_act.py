@@ -26,6 +26,7 @@ from actfuse.kernels.tiles import (
     add_vector,
     fold_rows,
     load_tile,
+    place,
     store_column_sums,
     store_tile,
     widen,
@@ -49,8 +50,8 @@ def bias_act_forward_kernel(
     R: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0) // ((H + C - 1) // C)).to(tl.int64) * R
-    col = tl.program_id(0) % ((H + C - 1) // C) * C
+    line, col = place(tl.program_id(0), H, C)
+    row = line * R
     z, up = load_parts(z_ptr, row, col, rows, H, R, C, GATED)
     a = load_param(param_ptr, col, H, C, PER_UNIT)
     h = activate(add_vector(z, bias_ptr, col, H), up, a, ACT, PRECISE, GATED)
@@ -80,12 +81,11 @@ def bias_act_backward_kernel(
     BAND: tl.constexpr,
 ) -> None:
     """A program walks every `slots`-th row tile of its columns, and sums across threads once."""
-    slot = tl.program_id(0) // ((H + C - 1) // C)
-    col = tl.program_id(0) % ((H + C - 1) // C) * C
+    slot, col = place(tl.program_id(0), H, C)
     a = load_param(param_ptr, col, H, C, PER_UNIT)
     db = tl.full((BAND, C), 0.0, tl.float32)
     db_up, dparam = db, db
-    for row in range(slot.to(tl.int64) * R, rows, slots * R):
+    for row in range(slot * R, rows, slots * R):
         z, up = load_parts(z_ptr, row, col, rows, H, R, C, GATED)
         dh = widen(load_tile(dh_ptr, row, col, rows, H, H, R, C))
         z = add_vector(z, bias_ptr, col, H)

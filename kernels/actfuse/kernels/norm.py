@@ -27,6 +27,7 @@ from actfuse.kernels.residual import (
 from actfuse.kernels.sums import Sums
 from actfuse.kernels.tiles import (
     load_tile,
+    place,
     store_column_sums,
     store_tile,
     widen,
@@ -119,8 +120,8 @@ def residual_forward_kernel(
     R: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0) // ((D + C - 1) // C)).to(tl.int64) * R
-    col = tl.program_id(0) % ((D + C - 1) // C) * C
+    line, col = place(tl.program_id(0), D, C)
+    row = line * R
     branch = widen(load_tile(branch_ptr, row, col, rows, D, D, R, C))
     store_output(
         branch, b2_ptr, scale_ptr, keep_ptr, x_ptr, y_ptr, row, col, rows, per_sample, D, EPS
@@ -156,10 +157,9 @@ def residual_backward_kernel(
     R: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    slot = tl.program_id(0) // ((D + C - 1) // C)
-    col = tl.program_id(0) % ((D + C - 1) // C) * C
+    slot, col = place(tl.program_id(0), D, C)
     db2 = tl.full((R, C), 0.0, tl.float32)
-    for row in range(slot.to(tl.int64) * R, rows, slots * R):
+    for row in range(slot * R, rows, slots * R):
         kept, scaled = load_output_gradient(
             dy_ptr, scale_ptr, keep_ptr, row, col, rows, per_sample, D, R, C
         )

@@ -62,9 +62,11 @@ def standardise(
     """Rows with mean 0 and variance 1, and the factor that scaled each."""
     x0 = widen(load_tile(x_ptr, row, 0, rows, D, D, R, D0))
     x1 = widen(load_tile(x_ptr, row, D0, rows, D, D, R, D1))
-    mean = _row_mean(x0, x1, D)
-    x0 = tl.where(inside(0, D, D0)[None, :], x0 - mean, 0.0)
-    x1 = tl.where(inside(D0, D, D1)[None, :], x1 - mean, 0.0)
+    # Twice: in a row that is nearly constant, the mean's rounding error would pass for signal.
+    for _ in tl.static_range(2):
+        mean = _row_mean(x0, x1, D)
+        x0 = tl.where(inside(0, D, D0)[None, :], x0 - mean, 0.0)
+        x1 = tl.where(inside(D0, D, D1)[None, :], x1 - mean, 0.0)
     factor = tl.rsqrt(_row_mean(x0 * x0, x1 * x1, D) + EPS)
     if EPS == 0:  # rows outside have no variance
         factor = zero_rows_outside(factor, row, rows)

@@ -40,6 +40,12 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @inline
+def place(program: tl.tensor, COLS: tl.constexpr, C: tl.constexpr) -> "Pair":
+    """Programs go along a matrix's rows, C columns each: this one's line and first column."""
+    return (program // ((COLS + C - 1) // C)).to(tl.int64), program % ((COLS + C - 1) // C) * C
+
+
+@inline
 def inside(start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Which of the SIZE indices from `start` on lie before `end`."""
     return tl.arange(0, SIZE) < tl.minimum(end - start, SIZE).to(tl.int32)

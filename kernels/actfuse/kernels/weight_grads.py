@@ -19,6 +19,7 @@ from actfuse.kernels.tiles import (
     load_tile,
     load_vector,
     narrow,
+    place,
     store_tile,
 )
 from actfuse.kernels.whole_backward import Transients
@@ -33,7 +34,7 @@ def _zeros(C: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr) -> "Pair":
 @inline
 def _first_row(slot: tl.tensor, rows: tl.tensor, R: tl.constexpr) -> tl.tensor:
     """If the loop might not run at all, ptxas makes each product wait for the one before."""
-    row = slot.to(tl.int64) * R
+    row = slot * R
     tl.assume(row < rows)
     return row
 
@@ -57,7 +58,7 @@ def _store_shares(
     H: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
-    dw_ptr += slot.to(tl.int64) * (H * N)
+    dw_ptr += slot * (H * N)
     if TRANSPOSED:
         store_tile(dw_ptr, 0, col, N, H, H, tl.trans(dw0))
         store_tile(dw_ptr, dw0.shape[1], col, N, H, H, tl.trans(dw1))
@@ -123,8 +124,7 @@ def stored_weight_grads_kernel(
 ) -> None:
     """dz' x and dy' h in one launch; each program works on one weight."""
     weight = tl.program_id(0) % (PARTS + 1)
-    col = tl.program_id(0) // (PARTS + 1) % ((H + C - 1) // C) * C
-    slot = tl.program_id(0) // (PARTS + 1) // ((H + C - 1) // C)
+    slot, col = place(tl.program_id(0) // (PARTS + 1), H, C)
     if weight == PARTS:
         _product(
             h_ptr, dy_ptr, dw2_ptr, None, slot, slot, col, rows, slots,
@@ -165,8 +165,7 @@ def recomputed_weight_grads_kernel(
     C: tl.constexpr,
 ) -> None:
     """Both gradients from x and dy alone: no tensor of the hidden width reaches memory."""
-    col = tl.program_id(0) % ((H + C - 1) // C) * C
-    slot = tl.program_id(0) // ((H + C - 1) // C)
+    slot, col = place(tl.program_id(0), H, C)
     w1_0 = load_tile(w1_ptr, col, 0, H, D, D, C, D0)
     w1_1 = load_tile(w1_ptr, col, D0, H, D, D, C, D1)
     w2_0 = tl.trans(load_tile(w2_ptr, 0, col, OUT, H, H, OUT0, C))

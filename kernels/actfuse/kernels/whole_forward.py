@@ -25,6 +25,7 @@ from actfuse.kernels.tiles import (
     dot,
     load_tile,
     narrow,
+    place,
     zero_columns_outside,
 )
 from actfuse.operands import Operands, Settings, output_dtype
@@ -98,8 +99,8 @@ def whole_forward_kernel(
     STRIDE: tl.constexpr,
 ) -> None:
     """Where the outputs outgrow the registers, several programs share a row tile's columns."""
-    row = (tl.program_id(0) // ((OUT - 1) // (OUT0 + OUT1) + 1)).to(tl.int64) * R
-    out = tl.program_id(0) % ((OUT - 1) // (OUT0 + OUT1) + 1) * (OUT0 + OUT1)
+    line, out = place(tl.program_id(0), OUT, OUT0 + OUT1)
+    row = line * R
     if PREPARE:
         for band in tl.range(row, tl.minimum(rows, row + R), BAND, num_stages=1):
             store_input(
