@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import typer
 
-from actfuse_training.cli import compare, train
+from actfuse_training.cli import activations, compare, study, train
 
 MISTAKE = 2  # the exit status for a refusal; a failed check or a diverged run gives 1
 
@@ -18,7 +18,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (compare.compare, train.pretrain, train.finetune, train.evaluate):
+for _command in (
+    compare.compare,
+    train.pretrain,
+    train.finetune,
+    train.evaluate,
+    study.study,
+    study.report,
+    activations.activations,
+):
     app.command()(_command)
 
 

@@ -1,12 +1,9 @@
 """`actfuse compare`, and the tables that it prints."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from actfuse_training.cli.shared import (
     Out,
@@ -18,23 +15,13 @@ from actfuse_training.cli.shared import (
     settings_except,
     takes_settings,
 )
+from actfuse_training.cli.tables import print_table
 from actfuse_training.config import RunConfig
 
 if TYPE_CHECKING:
     from actfuse_training.comparison import Comparison, Side
 
 _PHASES = {"pretrain": "DINO", "finetune": "Fine-tuning"}
-
-
-def _show(title: str, columns: list[str], rows: Iterable[list[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for index, column in enumerate(columns):
-        table.add_column(column, justify="right" if index else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(f"\n{title}\n", soft_wrap=True)
-    console.print(table)
 
 
 def _verdict(passed: bool) -> str:
@@ -46,7 +33,7 @@ def _check_activations(comparison: "Comparison") -> list[str]:
     errors = comparison.activation_errors()
     passed = {act: all(e.in_bounds for e in found.values()) for act, found in errors.items()}
     types = errors[comparison.act]
-    _show(
+    print_table(
         "Worst error of value or derivative against float64, as a share of the kernels' bound",
         ["activation", *(f"{name} {side}" for name in types for side in ("kernel", "eager")), ""],
         (
@@ -65,7 +52,7 @@ def _check_gradients(comparison: "Comparison") -> list[str]:
     """Prints the table, and returns what is out of bounds."""
     checks = list(comparison.gradient_checks())
     names = [f"{_PHASES[check.phase]} {check.precision}" for check in checks]
-    _show(
+    print_table(
         "Every parameter's gradient on one batch, fused against eager (relative L2 error)",
         ["phase", "worst parameter", "error", "bound", ""],
         (
@@ -96,7 +83,7 @@ def _show_runs(comparison: "Comparison", fused: "Side", eager: "Side") -> None:
             memory = f"{name}: peak memory"
             rows.append(row(memory, phase, "peak_memory_bytes", lambda n: f"{n / 2**20:,.0f} MiB"))
     config = comparison.configs[-1]
-    _show(
+    print_table(
         f"The {config.preset_name} {config.arch} with {config.act} on {comparison.dataset.name}, "
         f"in {comparison.precision}, from the same weights, batches and draws",
         ["", "fused", "eager"],

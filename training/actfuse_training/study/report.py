@@ -1,0 +1,272 @@
+"""Writes results.csv, report.html and the figures of a study."""
+
+import base64
+import io
+import shlex
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+from matplotlib.figure import Figure
+
+from actfuse_models import storage
+from actfuse_training.config import RunConfig, option
+from actfuse_training.study import figures, tables
+from actfuse_training.study.drawing import Palette, draw_functions, styled
+from actfuse_training.study.grid import Condition, Study
+from actfuse_training.study.results import Phase, Results, as_csv, level_name
+from actfuse_training.study.tables import Table
+
+CSV = "results.csv"
+PAGE = "report.html"
+FIGURES = "figures"
+
+_MARKS = "Bars are 95% t intervals and ticks are single seeds."
+_VERDICTS = f"{_MARKS} A filled marker is a verdict after Holm's correction; an open one is none."
+_BANDS = "Lines are means over the completed seeds, and bands their range."
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    caption: str
+    svg: str  # in base64
+    width: float  # in inches
+
+
+class _Composer:
+    """Each of the page's sections as a sequence of tables and pictures."""
+
+    def __init__(self, results: Results, path: Path) -> None:
+        self.results, self.path, self.palette = results, path, Palette(results.acts)
+        self.named = {results.name(condition): condition for condition in results.conditions}
+        self.trained = {
+            name: condition
+            for name, condition in self.named.items()
+            if any(results.completed(condition, act) for act in results.acts)
+        }
+
+    def picture(self, name: str, figure: Figure, caption: str) -> Picture:
+        svg, pdf = io.BytesIO(), io.BytesIO()
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator")))
+        figure.set_layout_engine("none")  # laying out takes longer than drawing
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        (self.path / FIGURES).mkdir(exist_ok=True)
+        for kind, content in (("svg", svg), ("pdf", pdf)):
+            storage.write_atomically(self.path / FIGURES / f"{name}.{kind}", content.getvalue())
+        encoded = base64.b64encode(svg.getvalue()).decode()
+        return Picture(name, caption, encoded, figure.get_figwidth())
+
+    def accuracy(self) -> Iterator[Table | Picture | None]:
+        results = self.results
+        yield tables.ranking(results)
+        yield tables.incidents(results)
+        if self.trained:
+            blocks = {name: results.ranking(c) for name, c in self.named.items()}
+            figure = figures.intervals(blocks, self.palette, "Test accuracy (%)", tested=False)
+            yield self.picture("accuracy", figure, f"Test accuracy. {_MARKS}")
+        blocks = {name: results.against_baseline(c) for name, c in self.named.items()}
+        if any(e.values for block in blocks.values() for e in block.values()):
+            label = f"Test accuracy less that of {self.palette.label(results.baseline)} (points)"
+            figure = figures.intervals(blocks, self.palette, label, tested=True)
+            caption = f"Differences from {results.baseline}, paired by seed. {_VERDICTS}"
+            yield self.picture("differences", figure, caption)
+        yield tables.monotonicity(results)
+
+    def effects(self) -> Iterator[Table | Picture | None]:
+        results = self.results
+        for axis in ("dino", *Condition._fields[:-1]):
+            yield tables.effect(results, axis)
+            if axis != "dino":
+                continue
+            gains = {results.name(c, without=axis): gain for c, _, gain in results.effects(axis)}
+            if any(e.values for block in gains.values() for e in block.values()):
+                label = "Test accuracy after DINO less that from scratch (points)"
+                figure = figures.intervals(gains, self.palette, label, tested=True)
+                yield self.picture("dino-gain", figure, f"Gain from DINO. {_VERDICTS}")
+
+    def _curves(self, name: str, curve: figures.Curve, label: str, caption: str) -> Picture:
+        blocks = {
+            title: {act: [*self.results.completed(c, act).values()] for act in self.results.acts}
+            for title, c in self.trained.items()
+        }
+        figure = figures.curves(blocks, self.palette, curve, label)
+        return self.picture(name, figure, f"{caption} {_BANDS}")
+
+    def _pretrained(self, condition: Condition, act: str) -> list[Phase]:
+        phases = [outcome.dino for outcome in self.results.ended(condition, act)]
+        return [phase for phase in phases if phase and phase.result["status"] == "completed"]
+
+    def training(self) -> Iterator[Table | Picture | None]:
+        if not self.trained:
+            return
+        smoothing = "averaged over a window of 5% of the run."
+        yield self._curves("loss", figures.loss_curve, "Training loss", f"Loss, {smoothing}")
+        caption = "Test accuracy after each epoch."
+        yield self._curves("accuracy-curves", figures.accuracy_curve, "Test accuracy (%)", caption)
+        yield tables.convergence(self.results)
+        blocks = {
+            self.results.name(c, without="dino"): {
+                act: self._pretrained(c, act) for act in self.results.acts
+            }
+            for c in self.trained.values()
+            if c.dino
+        }
+        if blocks:
+            figure = figures.curves(blocks, self.palette, figures.loss_curve, "DINO loss")
+            yield self.picture("dino-loss", figure, f"DINO's loss, {smoothing} {_BANDS}")
+
+    def saturation(self) -> Iterator[Table | Picture | None]:
+        if not self.trained:
+            return
+        yield tables.saturation(self.results)
+        caption = "Pre-activations whose derivative is under 0.01 in size, as the mean over layers."
+        yield self._curves("flat", figures.flat_curve, "Flat pre-activations (%)", caption)
+        scales = figures.colour_scales(self.results)
+        for title, condition in self.trained.items():
+            figure = figures.saturation_map(self.results, condition, self.palette, scales)
+            name = "_".join([*map(str, condition[:-1]), "dino" if condition.dino else "scratch"])
+            caption = (
+                f"Saturation by layer and epoch: {title}. In each activation's band the first "
+                "MLP is at the top and the last at the bottom. Means over seeds."
+            )
+            yield self.picture(f"saturation_{name}", figure, caption)
+
+    def functions(self) -> Iterator[Table | Picture | None]:
+        caption = "Each activation and its derivative, on a vertical scale of its own."
+        yield self.picture("functions", draw_functions(self.palette), caption)
+        yield tables.functions(self.results.acts)
+
+    def sections(self) -> dict[str, list[Table | Picture]]:
+        parts = {
+            "Accuracy": self.accuracy(),
+            "Effects of the settings": self.effects(),
+            "Training": self.training(),
+            "Saturation": self.saturation(),
+            "Functions": self.functions(),
+            "Cost": iter([tables.speed(self.results)]),
+        }
+        found = {title: [item for item in items if item] for title, items in parts.items()}
+        return {title: items for title, items in found.items() if items}
+
+
+def tally(results: Results) -> str:
+    statuses = [outcome.status for outcome in results.outcomes]
+    counts = [f"{statuses.count(status)} {status}" for status in sorted(set(statuses))]
+    return f"Fine-tuning runs: {', '.join(counts)}."
+
+
+def _finding(results: Results, condition: Condition) -> str:
+    ranked = results.ranking(condition)
+    best, mean = next((act, e.mean) for act, e in ranked.items())
+    if mean is None:
+        return "every run diverged."
+    groups: dict[str, list[str]] = {}
+    for act, e in results.against_baseline(condition).items():
+        groups.setdefault(e.verdict(), []).append(act)
+    verdicts = "; ".join(f"{', '.join(acts)} ({verdict})" for verdict, acts in groups.items())
+    against = f" Against {results.baseline}: {verdicts}." if verdicts else ""
+    return f"{best} ranks first, at {mean:.2f}%.{against}"
+
+
+def command(study: Study) -> str:
+    """What makes this study again. The data's location is left to the reader."""
+    words = ["actfuse", "study"]
+    data = Path(study.settings["data"])
+    settings = study.settings | {"data": f"./{data.name}" if data.is_absolute() else str(data)}
+    pairs = [(name, value) for name, value in settings.items() if value != getattr(RunConfig, name)]
+    if True in study.axes["dino"]:
+        pairs += [(f"pretrain_{name}", value) for name, value in study.pretraining.items()]
+    for name, levels in study.axes.items():
+        if name not in ("seed", "dino") and (name == "act" or levels != [getattr(RunConfig, name)]):
+            pairs += [(name, level) for level in levels]
+    seeds = study.axes["seed"]
+    pairs += [("seed", min(seeds) or None), ("seeds", max(seeds) - min(seeds) + 1)]
+    pairs += [
+        ("no_dino" if d else "no_scratch", True) for d in {False, True} - {*study.axes["dino"]}
+    ]
+    for name, value in pairs:
+        if value is not None:
+            words += [option(name)] if value is True else [option(name), str(value)]
+    return shlex.join(words)
+
+
+def _distinct(values: Iterable[object]) -> str:
+    return "; ".join(dict.fromkeys(str(value) for value in values if value is not None))
+
+
+def _facts(results: Results) -> dict[str, str]:
+    study, data, settings = results.study, results.study.data, results.study.settings
+    ran = [phase.result for o in results.outcomes for phase in (o.dino, o.tuning) if phase]
+    # The last cell of each kind gives that kind's runs; their lengths do not vary over the grid.
+    runs = {run.config.phase: run for cell in study.cells() for run in study.runs(cell)}
+    lengths = {
+        name: f"{plan.steps:,} steps ({plan.steps / plan.steps_per_epoch:.3g} epochs) of "
+        f"{plan.batch_size} images, peak learning rate {runs[phase].config.lr:g}"
+        for name, phase in (("DINO", "pretrain"), ("Fine-tuning", "finetune"))
+        if phase in runs
+        for plan in [study.plan(runs[phase])]
+    }
+    sizes = {
+        o.cell.condition[:2]: o.tuning.result["parameters"]
+        for o in results.outcomes[::-1]
+        if o.tuning
+    }
+    tested = f", {results.test_images:,} test images" if results.test_images else ""
+    epoch = "the best on the validation split" if data["has_validation"] else "the last"
+    return {
+        "Data": f"{data['name']}: {data['classes']} classes, {data['train_images']:,} training "
+        f"images{tested}, {settings['img_size']} px, {settings['augment']} augmentation",
+        "Data fingerprint": data["fingerprint"][:16],
+        "Models": f"{settings['preset']} preset: "
+        + "; ".join(
+            f"{level_name('arch', arch)} of depth {depth} ({count:,} parameters)"
+            for (arch, depth), count in sorted(sizes.items())
+        ),
+        **lengths,
+        "Epoch reported": epoch,
+        "Seeds": ", ".join(map(str, study.axes["seed"])),
+        "Backend": _distinct(
+            ", ".join(
+                [r["backend"], r["precision"], *(k for k in ("compiled", "captured") if r[k])]
+            )
+            for r in ran
+        ),
+        "Hardware": _distinct([*(r["device"] for r in ran), *(r.get("host") for r in ran)]),
+        "Software": _distinct(", ".join(map(" ".join, r["versions"].items())) for r in ran),
+    }
+
+
+def mixtures(results: Results) -> list[str]:
+    """What differs between runs, though no setting does."""
+    ran = [phase.result for o in results.outcomes for phase in (o.dino, o.tuning) if phase]
+    kinds = {"backend": "backends", "device": "devices", "versions": "library versions"}
+    return [
+        f"The runs were made with different {name}, which may be part of their differences."
+        for key, name in kinds.items()
+        if len({str(result[key]) for result in ran}) > 1
+    ]
+
+
+def write_report(path: Path, baseline: str | None = None) -> Results:
+    results = Results(path, baseline)
+    storage.write_atomically(path / CSV, as_csv(results).encode())
+    with styled():
+        sections = _Composer(results, path).sections()
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = files("actfuse_training.study").joinpath("report.html.jinja").read_text("utf-8")
+    page = environment.from_string(template).render(
+        data=results.study.data["name"],
+        tally=tally(results),
+        warnings=mixtures(results),
+        findings={results.name(c): _finding(results, c) for c in results.conditions},
+        sections=sections,
+        facts=_facts(results),
+        command=command(results.study),
+    )
+    storage.write_atomically(path / PAGE, page.encode(errors="replace"))
+    return results

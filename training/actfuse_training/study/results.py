@@ -1,0 +1,234 @@
+"""A study's runs as read back from its folder, the comparisons between them, and results.csv."""
+
+import csv
+import functools
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from actfuse_training.run_folder import Record, read_metrics
+from actfuse_training.study.functions import properties
+from actfuse_training.study.grid import Cell, Condition, Study, choose_baseline
+from actfuse_training.study.statistics import BySeed, Estimate, difference, estimate, holm
+
+CSV_VERSION = 1
+
+_ARCHITECTURES = {"vit": "ViT", "cait": "CaiT", "swin": "Swin"}
+_WORDING = {"depth": "depth {}", "init": "{} init", "input_scale": "{} input", "loss": "{} loss"}
+
+
+def level_name(axis: str, level: Any) -> str:
+    if axis == "dino":
+        return "after DINO" if level else "from scratch"
+    return _ARCHITECTURES[level] if axis == "arch" else _WORDING[axis].format(level)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A run that has ended."""
+
+    result: Record
+    records: list[Record]
+
+    @functools.cached_property
+    def losses(self) -> np.ndarray:
+        """Every step's, in the epochs that finished."""
+        return np.array([loss for record in self.records for loss in record["step_losses"]])
+
+    @property
+    def mean_loss(self) -> float:
+        """The area under the curve: the sooner the loss falls, the lower."""
+        return float(self.losses.mean())
+
+    @property
+    def roughness(self) -> float:
+        """The root mean square of the change from one step to the next."""
+        return float(np.sqrt(np.mean(np.diff(self.losses) ** 2))) if len(self.losses) > 1 else 0.0
+
+    def saturation(self, key: str) -> np.ndarray:
+        """(epochs, layers), with NaN for what was not finite."""
+        rows = [[layer[key] for layer in record["saturation"]] for record in self.records]
+        return np.array(rows, dtype=float)
+
+    @property
+    def stalled_layers(self) -> list[str]:
+        """Those that had stopped learning at the end of any epoch."""
+        return list(dict.fromkeys(name for r in self.records for name in r["stalled_layers"]))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    cell: Cell
+    folder: Path
+    dino: Phase | None
+    tuning: Phase | None
+
+    @property
+    def status(self) -> str:
+        for phase in (self.dino, self.tuning):
+            if phase and phase.result["status"] == "diverged":
+                return "diverged"
+        return "completed" if self.tuning else "unfinished"
+
+
+Measure = Callable[[Phase], float]
+
+
+def accuracy(phase: Phase) -> float:
+    return phase.result["test_accuracy"]
+
+
+class Results:
+    def __init__(self, path: Path, baseline: str | None = None) -> None:
+        self.study = study = Study.read(path)
+        self.acts: list[str] = study.axes["act"]
+        self.baseline = choose_baseline(self.acts, baseline or study.baseline)
+        self.outcomes = [_read(study, path, cell) for cell in study.cells()]
+        self._groups: dict[tuple[Condition, str], list[Outcome]] = {}
+        for outcome in self.outcomes:
+            if outcome.status != "unfinished":
+                self._groups.setdefault(outcome.cell[:2], []).append(outcome)
+        if not self._groups:
+            raise ValueError(f"no run of the study in {path} has ended yet")
+        planned = list(dict.fromkeys(outcome.cell.condition for outcome in self.outcomes))
+        self.conditions = [c for c in planned if any((c, a) in self._groups for a in self.acts)]
+        self.levels = {
+            axis: list(dict.fromkeys(getattr(condition, axis) for condition in planned))
+            for axis in Condition._fields
+        }
+        sizes = [o.tuning.result.get("test_images") for o in self.outcomes if o.tuning]
+        self.test_images: int | None = next(filter(None, sizes), None)
+        self.resolution = 100 / self.test_images if self.test_images else 0.0
+
+    def name(self, condition: Condition, *, without: str = "") -> str:
+        """By the axes on which the study's conditions differ, or else by the model."""
+        axes = [axis for axis, levels in self.levels.items() if len(levels) > 1 and axis != without]
+        axes = axes or [axis for axis in ("arch", "depth") if axis != without]
+        return ", ".join(level_name(axis, getattr(condition, axis)) for axis in axes)
+
+    def ended(self, condition: Condition, act: str) -> list[Outcome]:
+        return self._groups.get((condition, act), [])
+
+    def completed(self, condition: Condition, act: str) -> dict[int, Phase]:
+        ended = self.ended(condition, act)
+        return {o.cell.seed: o.tuning for o in ended if o.tuning and o.status == "completed"}
+
+    def by_seed(self, condition: Condition, act: str, measure: Measure = accuracy) -> BySeed:
+        values = {seed: measure(phase) for seed, phase in self.completed(condition, act).items()}
+        return {o.cell.seed: values.get(o.cell.seed) for o in self.ended(condition, act)}
+
+    def ranking(self, condition: Condition) -> dict[str, Estimate]:
+        """Best first. Divergence counts against an activation before its accuracy counts for it."""
+        found = {
+            act: estimate(self.by_seed(condition, act), self.resolution)
+            for act in self.acts
+            if self.ended(condition, act)
+        }
+
+        def place(act: str) -> tuple[float, float]:
+            e = found[act]
+            return e.diverged / (e.diverged + len(e.values)), -(e.mean or 0)
+
+        return {act: found[act] for act in sorted(found, key=place)}
+
+    def against_baseline(
+        self, condition: Condition, measure: Measure = accuracy
+    ) -> dict[str, Estimate]:
+        base = self.by_seed(condition, self.baseline, measure)
+        resolution = self.resolution if measure is accuracy else 0.0
+        return holm(
+            {
+                act: difference([self.by_seed(condition, act, measure)], [base], resolution)
+                for act in self.ranking(condition)
+                if act != self.baseline
+            }
+        )
+
+    def effects(self, axis: str) -> Iterator[tuple[Condition, Condition, dict[str, Estimate]]]:
+        """Each condition against the one that differs only in having the first level of `axis`."""
+        first = False if axis == "dino" else self.levels[axis][0]
+        for condition in self.conditions:
+            control = self._control(condition, axis, first)
+            if control != condition and control in self.conditions:
+                family = {
+                    act: difference(
+                        [self.by_seed(condition, act)],
+                        [self.by_seed(control, act)],
+                        self.resolution,
+                    )
+                    for act in self.acts
+                }
+                yield condition, control, holm(family)
+
+    def _control(self, condition: Condition, axis: str, first: Any) -> Condition:
+        control = condition._replace(**{axis: first})
+        defaults = self.study.default_depths
+        # Architectures at their own depths are a fair pair, though those depths differ.
+        at_own_depth = condition.depth == defaults.get(condition.arch)
+        if axis == "arch" and at_own_depth and control not in self.conditions:
+            return control._replace(depth=defaults[first])
+        return control
+
+    def pooled(
+        self, these: list[tuple[Condition, str]], those: list[tuple[Condition, str]]
+    ) -> Estimate:
+        """One group's mean accuracy less another's. The seed, not the run, is the unit."""
+        a, b = ([self.by_seed(*key) for key in side] for side in (these, those))
+        return difference(a, b, self.resolution)
+
+
+def _read(study: Study, path: Path, cell: Cell) -> Outcome:
+    runs = study.runs(cell)
+    phases = [
+        Phase(result, read_metrics(path / run.folder)) if result else None
+        for run in runs
+        for result in [study.result(path, run)]
+    ]
+    return Outcome(cell, runs[-1].folder, phases[0] if cell.condition.dino else None, phases[-1])
+
+
+_COPIED = ("test_accuracy", "test_balanced_accuracy", "test_auc", "test_loss", "train_loss")
+_COPIED_LATER = ("steps", "images_per_second", "peak_memory_bytes", "backend", "device")
+
+
+def _row(outcome: Outcome) -> Record:
+    condition, act, seed = outcome.cell
+    tuning = outcome.tuning.result if outcome.tuning else {}
+    dino = outcome.dino.result if outcome.dino else {}
+    failed = next((r for r in (dino, tuning) if r.get("status") == "diverged"), {})
+    done = outcome.tuning if outcome.status == "completed" else None
+    return {
+        # A spreadsheet would evaluate a leading minus. This spelling is the same --act.
+        "act": act if act[0].isalnum() else f"f(x) = {act}",
+        **condition._asdict(),
+        "seed": seed,
+        "status": outcome.status,
+        **{key: tuning.get(key) for key in _COPIED},
+        "mean_loss": done and done.mean_loss,
+        "loss_roughness": done and done.roughness,
+        "flat_share": done and float(done.saturation("flat")[-1].mean()),
+        "dead_share": done and float(done.saturation("dead")[-1].mean()),
+        "stalled_layers": outcome.tuning and len(outcome.tuning.stalled_layers),
+        "monotonic": properties(act).monotonic,
+        "dino_knn_accuracy": dino.get("knn_accuracy"),
+        "dino_collapsed": dino.get("collapsed"),
+        "diverged_phase": failed.get("phase"),
+        "diverged_step": failed.get("diverged_step"),
+        **{key: tuning.get(key) for key in _COPIED_LATER},
+        "folder": outcome.folder.as_posix(),
+        "version": CSV_VERSION,
+    }
+
+
+def as_csv(results: Results) -> str:
+    """A row for every cell, whatever became of it."""
+    rows = [_row(outcome) for outcome in results.outcomes]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()

@@ -1,0 +1,277 @@
+"""The report's tables as plain text cells, which the page and the terminal both show."""
+
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from actfuse_training.study.functions import REACH, properties
+from actfuse_training.study.grid import Condition
+from actfuse_training.study.results import Phase, Results, level_name
+from actfuse_training.study.statistics import Estimate, holm
+
+ABSENT = "\N{EN DASH}"
+Row = list[str]
+Section = tuple[str, list[Row]]  # under a heading
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    note: str
+    columns: Row
+    align: str  # l or r for each column
+    sections: list[Section]
+
+
+def _number(value: float | None, form: str) -> str:
+    return ABSENT if value is None else format(value, form).replace("-", "\N{MINUS SIGN}")
+
+
+def _interval(e: Estimate, form: str = ".2f") -> str:
+    margin = "" if e.margin is None else f" ± {e.margin:{form.lstrip('+')}}"
+    return _number(e.mean, form) + margin
+
+
+def _test(e: Estimate, *words: str) -> Row:
+    p = "<0.001" if e.p is not None and e.p < 0.001 else _number(e.p, ".3f")
+    return [_interval(e, "+.2f"), p, e.verdict(*words)]
+
+
+def _seeds(e: Estimate) -> str:
+    return f"{len(e.values)}" + (f" (+{e.diverged} diverged)" if e.diverged else "")
+
+
+def _mean(values: Iterable[float | None], form: str) -> str:
+    known = [value for value in values if value is not None and np.isfinite(value)]
+    return _number(statistics.fmean(known) if known else None, form)
+
+
+def _by_condition(results: Results, rows: Callable[[Condition], Iterable[Row]]) -> list[Section]:
+    return [(results.name(condition), list(rows(condition))) for condition in results.conditions]
+
+
+def ranking(results: Results) -> Table:
+    def rows(condition: Condition) -> Iterator[Row]:
+        differences = results.against_baseline(condition)
+        for act, e in results.ranking(condition).items():
+            test = _test(differences[act]) if act in differences else ["", "", "baseline"]
+            yield [act, _seeds(e), _interval(e), *test]
+
+    return Table(
+        "Ranking by test accuracy",
+        f"Per cent, as mean ± half the 95% t interval over seeds. Differences from "
+        f"{results.baseline} are paired by seed, and p is Holm-adjusted within each block. A tie "
+        "is a difference within the noise; it does not show that two activations are equal.",
+        ["activation", "seeds", "accuracy", "difference", "p", "verdict"],
+        "lrrrrl",
+        _by_condition(results, rows),
+    )
+
+
+def effect_name(results: Results, axis: str, condition: Condition, control: Condition) -> str:
+    if axis == "dino":
+        return results.name(condition, without=axis)
+    return f"{results.name(condition)} vs {level_name(axis, getattr(control, axis))}"
+
+
+def effect(results: Results, axis: str) -> Table | None:
+    """What changing one setting does to each activation."""
+    sections = []
+    for condition, control, family in results.effects(axis):
+        rows = []
+        for act, e in family.items():
+            sides = [
+                _mean(results.by_seed(side, act).values(), ".2f") for side in (control, condition)
+            ]
+            rows.append([act, _seeds(e), *sides, *_test(e)])
+        if axis == "dino" and len(family) > 1:
+            e = results.pooled([(condition, a) for a in family], [(control, a) for a in family])
+            rows.append(["(mean of all)", _seeds(e), "", "", *_test(e)])
+        sections.append((effect_name(results, axis, condition, control), rows))
+    names = {"arch": "the architecture", "init": "the initial weights", "loss": "the loss"}
+    title = f"Effect of {names.get(axis, axis.replace('_', ' '))}"
+    note = "Points of test accuracy, paired by seed; p is Holm-adjusted over a block's activations."
+    sides = ["control", "changed"]
+    if axis == "dino":
+        title, sides = "Gain from DINO", ["scratch", "DINO"]
+        note += " Both sides fine-tune equally long, so DINO's steps are extra."
+    columns = ["activation", "seeds", *sides, "difference", "p", "verdict"]
+    return Table(title, note, columns, "lrrrrrl", sections) if sections else None
+
+
+def monotonicity(results: Results) -> Table | None:
+    plain = [act for act in results.acts if properties(act).monotonic]
+    dipping = [act for act in results.acts if act not in plain]
+    if not plain or not dipping:
+        return None
+    family = holm(
+        {
+            c: results.pooled([(c, act) for act in dipping], [(c, act) for act in plain])
+            for c in results.conditions
+        }
+    )
+    return Table(
+        "Non-monotonic against monotonic",
+        f"Mean test accuracy of {', '.join(dipping)} less that of {', '.join(plain)}, paired by "
+        "seed; p is Holm-adjusted over the rows. It speaks of these functions, not of their kinds: "
+        "one weak member can decide it.",
+        ["condition", "seeds", "difference", "p", "verdict"],
+        "lrrrl",
+        [("", [[results.name(c), _seeds(e), *_test(e)] for c, e in family.items()])],
+    )
+
+
+def smoothed(losses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Steps, and the mean loss over a window of 5% of the run around each."""
+    window = max(1, len(losses) // 20)
+    sums = np.concatenate([[0.0], losses.cumsum()])
+    means = (sums[window:] - sums[:-window]) / window
+    return np.arange(len(means)) + (window + 1) / 2, means
+
+
+def _steps_to_halfway(runs: dict[int, Phase], baseline: dict[int, Phase]) -> str:
+    steps = []
+    for seed in runs.keys() & baseline.keys():
+        goal = smoothed(baseline[seed].losses)[1][[0, -1]].mean()
+        at, losses = smoothed(runs[seed].losses)
+        steps.append(at[(losses <= goal).argmax()] if (losses <= goal).any() else None)
+    missed = steps.count(None)
+    return f"never in {missed} of {len(steps)}" if missed else _mean(steps, ",.0f")
+
+
+def convergence(results: Results) -> Table:
+    measures = (
+        (lambda phase: phase.mean_loss, ("slower", "faster")),
+        (lambda phase: phase.roughness, ("less even", "more even")),
+    )
+
+    def rows(condition: Condition) -> Iterator[Row]:
+        baseline = results.completed(condition, results.baseline)
+        tests = [results.against_baseline(condition, measure) for measure, _ in measures]
+        for act in results.ranking(condition):
+            runs = results.completed(condition, act)
+            row = [act, _steps_to_halfway(runs, baseline)]
+            for (measure, words), test in zip(measures, tests, strict=True):
+                row.append(_mean(map(measure, runs.values()), ".4f"))
+                e = test.get(act)
+                row += [_interval(e, "+.4f"), e.verdict(*words)] if e else ["", "baseline"]
+            yield row
+
+    versus = ["difference", "verdict"]
+    return Table(
+        "How fast and how evenly the training loss falls",
+        f"Halfway is the step at which the smoothed loss has made half of {results.baseline}'s "
+        "fall. Mean loss is over all steps. Roughness is the root mean square change from step to "
+        "step; most of it comes from the batches, which paired runs share. Differences and "
+        "verdicts are as in the ranking.",
+        ["activation", "halfway", "mean loss", *versus, "roughness", *versus],
+        "lrrrlrrl",
+        _by_condition(results, rows),
+    )
+
+
+def saturation(results: Results) -> Table:
+    forms = {"flat": ".1%", "dead": ".1%", "spread": ".2f", "grad_norm": "#.2g"}
+
+    def rows(condition: Condition) -> Iterator[Row]:
+        for act in results.ranking(condition):
+            runs = results.completed(condition, act).values()
+            means = [
+                _mean((value for run in runs for value in run.saturation(key)[-1]), form)
+                for key, form in forms.items()
+            ]
+            ended = results.ended(condition, act)
+            stalled = sum(any(p and p.stalled_layers for p in (o.dino, o.tuning)) for o in ended)
+            yield [act, *means, f"{stalled} of {len(ended)}"]
+
+    return Table(
+        "Saturation at the end of training",
+        "Means over layers and seeds, on the probe batch. Flat: pre-activations whose derivative "
+        "is under 0.01 in size. Dead: units that are flat on the whole batch. Spread: the standard "
+        "deviation of the pre-activations. Stalled: runs in which a layer stopped learning.",
+        ["activation", "flat", "dead", "spread", "gradient norm", "stalled"],
+        "lrrrrr",
+        _by_condition(results, rows),
+    )
+
+
+def _speed(phases: Sequence[Phase]) -> Row:
+    results = [phase.result for phase in phases if phase.result["status"] == "completed"]
+    if not results:
+        return [ABSENT, ABSENT]
+    speeds = [r["images_per_second"] for r in results if r["backend"] != "triton-interpreter"]
+    peaks = [r["peak_memory_bytes"] / 2**20 for r in results if r["peak_memory_bytes"]]
+    return [
+        f"{statistics.median(speeds):,.0f}" if speeds else "interpreted",
+        f"{max(peaks):,.0f}" if peaks else "not measured",
+    ]
+
+
+def speed(results: Results) -> Table:
+    with_dino = any(condition.dino for condition in results.conditions)
+    sections = []
+    for arch, depth in dict.fromkeys(condition[:2] for condition in results.conditions):
+        rows = []
+        alike = [c for c in results.conditions if c[:2] == (arch, depth)]
+        for act in results.acts:
+            ended = [outcome for c in alike for outcome in results.ended(c, act)]
+            row = [act, *_speed([o.tuning for o in ended if o.tuning])]
+            rows.append(row + (_speed([o.dino for o in ended if o.dino]) if with_dino else []))
+        sections.append((f"{level_name('arch', arch)}, {level_name('depth', depth)}", rows))
+    columns = ["activation", "images/s", "peak MiB"]
+    columns += ["DINO images/s", "DINO peak MiB"] if with_dino else []
+    return Table(
+        "Speed and memory",
+        "The median over runs of the training steps' throughput, and the largest peak of GPU "
+        "memory. They include whatever else loaded the machine, so they are not a benchmark.",
+        columns,
+        "l".ljust(len(columns), "r"),
+        sections,
+    )
+
+
+def incidents(results: Results) -> Table | None:
+    rows = []
+    for outcome in results.outcomes:
+        condition, act, seed = outcome.cell
+        events = []
+        for name, phase in (("DINO", outcome.dino), ("fine-tuning", outcome.tuning)):
+            if phase and phase.result["status"] == "diverged":
+                events.append(f"{name} diverged at step {phase.result['diverged_step']}")
+            if phase and phase.result.get("collapsed"):
+                events.append(f"{name} collapsed")
+            if phase and (layers := phase.stalled_layers):
+                more = f" and {len(layers) - 1} more" if len(layers) > 1 else ""
+                events.append(f"{layers[0]}{more} stalled in {name}")
+        if events:
+            rows.append([act, results.name(condition), str(seed), "; ".join(events)])
+    note = "A diverged run has no accuracy. The others count like any run."
+    columns = ["activation", "condition", "seed", "what happened"]
+    return Table("Runs that went wrong", note, columns, "llrl", [("", rows)]) if rows else None
+
+
+def functions(acts: Iterable[str], *, formulas: bool = True) -> Table:
+    def row(act: str) -> Row:
+        found = properties(act)
+        left, right = found.flat_tails
+        least = found.minimum
+        return [
+            found.name + ("" if found.defined else " (not finite everywhere)"),
+            *([found.formula] if formulas else []),
+            *("yes" if flag else "no" for flag in (found.monotonic, found.smooth, found.learnable)),
+            "both" if left and right else "left" if left else "right" if right else "none",
+            f"{_number(least[1], '.3f')} at {_number(least[0], '.2f')}" if least else ABSENT,
+        ]
+
+    columns = ["activation", *(["formula"] if formulas else [])]
+    columns += ["monotonic", "smooth", "learnable", "flat tails", "minimum"]
+    return Table(
+        "Properties of the functions",
+        f"From their values for x from \N{MINUS SIGN}{REACH} to {REACH}. Smooth: the derivative "
+        "has no jump. A tail is flat if the derivative at that end is under 0.01 in size.",
+        columns,
+        "r".rjust(len(columns), "l"),
+        [("", [row(act) for act in acts])],
+    )
