@@ -78,14 +78,14 @@ def _recorder(mlp: FoundMlp, recorded: dict[str, Tensor]) -> Callable[..., None]
 def _calling_fc1(mlp: Any) -> Iterator[None]:
     """A `FusedMlp` never calls its first layer, so for the hook's sake it is called beside it."""
 
-    def before(module: nn.Module, inputs: tuple[Tensor]) -> None:
-        mlp.fc1(*inputs)
+    def before(module: nn.Module, inputs: tuple[Tensor], named: dict[str, Tensor]) -> None:
+        mlp.fc1(*inputs, *named.values())
 
     def residual(x: Tensor, norm: nn.LayerNorm, *args: Any, **kwargs: Any) -> Tensor:
         mlp.fc1(norm(x))
         return type(mlp).residual(mlp, x, norm, *args, **kwargs)
 
-    with mlp.register_forward_pre_hook(before):
+    with mlp.register_forward_pre_hook(before, with_kwargs=True):
         mlp.residual = residual
         try:
             yield

@@ -26,6 +26,10 @@ _COLOURS = (
 )  # Okabe-Ito
 _DASHES = ("-", "--", ":", "-.")
 _LABEL_LENGTH = 26
+_IN_PRINT = {
+    name.lower(): name for name in ("GELU", "SiLU", "ReLU", "Mish", "ELU", "SELU", "PReLU")
+}
+_CHARACTERS_PER_INCH = 15.5  # of a legend, in which a line counts as six
 _STYLE = {
     "font.size": 8,
     "axes.titlesize": 8.5,
@@ -34,6 +38,8 @@ _STYLE = {
     "axes.linewidth": 0.6,
     "axes.axisbelow": True,
     "figure.labelsize": 8,
+    "figure.constrained_layout.wspace": 0.05,
+    "figure.constrained_layout.hspace": 0.04,
     "grid.color": "#e6e6e6",
     "grid.linewidth": 0.5,
     "lines.linewidth": 1.2,
@@ -69,13 +75,13 @@ class Palette:
     def label(self, act: str) -> str:
         """A long formula is cut, and numbered by its place among the activations."""
         if len(act) <= _LABEL_LENGTH:
-            return act
+            return _IN_PRINT.get(act, act)
         return f"{act[: _LABEL_LENGTH - 5]}… [{self.acts.index(act) + 1}]"
 
     def legend(self, figure: Figure) -> None:
         labels = [self.label(act) for act in self.acts]
-        fits_one_row = sum(len(label) + 6 for label in labels) <= 105
-        columns = len(labels) if fits_one_row else 105 // (max(map(len, labels)) + 6)
+        room, widths = figure.get_figwidth() * _CHARACTERS_PER_INCH, [len(s) + 6 for s in labels]
+        columns = len(labels) if sum(widths) <= room else int(room // max(widths))
         handles = [Line2D([], [], **self.line(act)) for act in self.acts]
         spacing = {"columnspacing": 1.3, "handlelength": 1.6, "handletextpad": 0.5}
         figure.legend(handles, labels, loc="outside upper center", ncols=columns, **spacing)

@@ -17,6 +17,7 @@ from actfuse_training.study.tables import smoothed
 
 _MAX_POINTS = 400  # of a curve
 _MARKED_UP_TO = 8  # points, beyond which a curve needs no markers
+_MAX_SQUEEZE = 4
 _PROBED = {
     "flat": "Flat (%)",
     "dead": "Dead units (%)",
@@ -79,11 +80,19 @@ def flat_curve(phase: Phase) -> tuple[np.ndarray, np.ndarray]:
     return _epoch_ends(phase), 100 * phase.saturation("flat").mean(1)
 
 
+def _share_scale_if_alike(axes: Sequence[Axes]) -> None:
+    """One scale lets panels be compared, unless it would squeeze one of them flat."""
+    limits = np.array([ax.get_ylim() for ax in axes])
+    if np.ptp(limits) < _MAX_SQUEEZE * np.diff(limits).min():
+        for ax in axes:
+            ax.set_ylim(limits.min(), limits.max())
+
+
 def curves(
     blocks: Mapping[str, Mapping[str, Sequence[Phase]]], palette: Palette, curve: Curve, label: str
 ) -> Figure:
     """The mean over seeds, in a band from the least to the greatest."""
-    figure, axes = panels(len(blocks), 2.1 if len(blocks) < 5 else 1.6, sharex=True, sharey=True)
+    figure, axes = panels(len(blocks), 2.1 if len(blocks) < 5 else 1.6, sharex=True)
     for ax, (title, block) in zip(axes, blocks.items(), strict=True):
         for act, phases in block.items():
             if phases:
@@ -94,6 +103,7 @@ def curves(
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         ax.grid()
         _title(ax, title, len(blocks))
+    _share_scale_if_alike(axes)
     figure.supxlabel("Step")
     figure.supylabel(label)
     palette.legend(figure)
@@ -149,5 +159,11 @@ def saturation_map(
         ax.spines[:].set_visible(False)
         bar = figure.colorbar(image, location="top", aspect=16, shrink=0.9, label=_PROBED[key])
         bar.minorticks_off()
+    numbered = sorted({1, layers})
+    places = [row + (layer - 0.5) / layers for row in range(len(acts)) for layer in numbered]
+    right = axes[-1].secondary_yaxis("right", ylabel="MLP layer")
+    right.set_yticks(places, [str(layer) for layer in numbered] * len(acts), fontsize=6)
+    right.tick_params(length=0)
+    right.spines[:].set_visible(False)
     figure.supxlabel("Epoch")
     return figure

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from actfuse.activations import get_activation, list_activations
+from actfuse.activations import get_activation
 from actfuse.formula.definitions import DEFINITIONS
 from actfuse.saturation import FLAT_BELOW, value_and_slope
 
 REACH = 20
 _POINTS = 40_001  # a step of 0.001
 _ROUNDING = 1e-12
+_FORMULAS = {name: spellings[0] for name, spellings in DEFINITIONS.items()}
+_FORMULAS["tanh"] = "(e^x - e^-x) / (e^x + e^-x)"  # its definition is spelled for precision
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def _properties(name: str) -> Properties:
         minimum = round(float(x[value.argmin()]), 6) + 0.0, float(value.min())
     return Properties(
         name=name,
-        formula=DEFINITIONS[name][0] if name in list_activations() else name,
+        formula=_FORMULAS.get(name, name),
         learnable=get_activation(name).param_init is not None,
         defined=defined,
         monotonic=bool((steps >= -noise).all() or (steps <= noise).all()),

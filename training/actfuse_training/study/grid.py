@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from actfuse.activations import get_activation, list_activations
 from actfuse_models import create_model, storage
+from actfuse_training.augment import get_style
 from actfuse_training.config import RunConfig, option
 from actfuse_training.data import DATASET_NAMES, Dataset
 from actfuse_training.distributed import choose_device
@@ -138,7 +139,7 @@ class Study:
         found = storage.load_json(folder / CONFIG)
         needed = dataclasses.asdict(run.config) | {FINGERPRINT: self.data["fingerprint"]}
         for name, value in needed.items():
-            left_open = value is None and name in (*EXECUTION, "pretrained", "lr")
+            left_open = value is None and name in (*EXECUTION, "pretrained")
             if not left_open and name != "data" and found.get(name) != value:
                 raise ValueError(
                     f"{folder} does not belong to this study: its {name} is "
@@ -186,8 +187,8 @@ def _changes(saved: Study, request: Request) -> Iterator[str]:
         ("pretrain_", saved.pretraining, request.pretraining),
     ):
         for name, value in new.items():
-            if name not in (*EXECUTION, "data") and old[name] != value:
-                was = "not set" if old[name] is None else repr(old[name])
+            if name not in (*EXECUTION, "data") and old.get(name) != value:
+                was = "not set" if old.get(name) is None else repr(old[name])
                 yield f"{option(prefix + name)} was {was}, now {value!r}"
 
 
@@ -281,7 +282,11 @@ def define(request: Request, saved: Study | None) -> tuple[Study, list[Cell], Da
         device_type=device_type,
         recipes=_recipes(config),
     )
-    return study, study.cells(asked), dataset
+    cells = study.cells(asked)
+    get_style(study.settings["augment"], light=False)
+    for run in study.runs(cells[-1]):
+        study.plan(run)
+    return study, cells, dataset
 
 
 def choose_baseline(acts: Sequence[str], wanted: str | None) -> str:

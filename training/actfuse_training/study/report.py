@@ -23,6 +23,7 @@ CSV = "results.csv"
 PAGE = "report.html"
 FIGURES = "figures"
 
+_LINE_LENGTH = 96
 _MARKS = "Bars are 95% t intervals and ticks are single seeds."
 _VERDICTS = f"{_MARKS} A filled marker is a verdict after Holm's correction; an open one is none."
 _BANDS = "Lines are means over the completed seeds, and bands their range."
@@ -128,10 +129,7 @@ class _Composer:
         for title, condition in self.trained.items():
             figure = figures.saturation_map(self.results, condition, self.palette, scales)
             name = "_".join([*map(str, condition[:-1]), "dino" if condition.dino else "scratch"])
-            caption = (
-                f"Saturation by layer and epoch: {title}. In each activation's band the first "
-                "MLP is at the top and the last at the bottom. Means over seeds."
-            )
+            caption = f"Saturation by layer and epoch, as means over seeds: {title}."
             yield self.picture(f"saturation_{name}", figure, caption)
 
     def functions(self) -> Iterator[Table | Picture | None]:
@@ -173,7 +171,6 @@ def _finding(results: Results, condition: Condition) -> str:
 
 def command(study: Study) -> str:
     """What makes this study again. The data's location is left to the reader."""
-    words = ["actfuse", "study"]
     data = Path(study.settings["data"])
     settings = study.settings | {"data": f"./{data.name}" if data.is_absolute() else str(data)}
     pairs = [(name, value) for name, value in settings.items() if value != getattr(RunConfig, name)]
@@ -187,10 +184,14 @@ def command(study: Study) -> str:
     pairs += [
         ("no_dino" if d else "no_scratch", True) for d in {False, True} - {*study.axes["dino"]}
     ]
+    lines = ["actfuse study"]
     for name, value in pairs:
         if value is not None:
-            words += [option(name)] if value is True else [option(name), str(value)]
-    return shlex.join(words)
+            words = option(name) + ("" if value is True else f" {shlex.quote(str(value))}")
+            if len(lines[-1]) + len(words) > _LINE_LENGTH:
+                lines.append(" ")
+            lines[-1] += f" {words}"
+    return " \\\n".join(lines)
 
 
 def _distinct(values: Iterable[object]) -> str:
@@ -200,7 +201,7 @@ def _distinct(values: Iterable[object]) -> str:
 def _facts(results: Results) -> dict[str, str]:
     study, data, settings = results.study, results.study.data, results.study.settings
     ran = [phase.result for o in results.outcomes for phase in (o.dino, o.tuning) if phase]
-    # The last cell of each kind gives that kind's runs; their lengths do not vary over the grid.
+    # Any one run of a phase will do: lengths and rates do not vary over the grid.
     runs = {run.config.phase: run for cell in study.cells() for run in study.runs(cell)}
     lengths = {
         name: f"{plan.steps:,} steps ({plan.steps / plan.steps_per_epoch:.3g} epochs) of "

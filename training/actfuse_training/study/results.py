@@ -85,8 +85,7 @@ def accuracy(phase: Phase) -> float:
 class Results:
     def __init__(self, path: Path, baseline: str | None = None) -> None:
         self.study = study = Study.read(path)
-        self.acts: list[str] = study.axes["act"]
-        self.baseline = choose_baseline(self.acts, baseline or study.baseline)
+        self.baseline = choose_baseline(study.axes["act"], baseline or study.baseline)
         self.outcomes = [_read(study, path, cell) for cell in study.cells()]
         self._groups: dict[tuple[Condition, str], list[Outcome]] = {}
         for outcome in self.outcomes:
@@ -94,6 +93,8 @@ class Results:
                 self._groups.setdefault(outcome.cell[:2], []).append(outcome)
         if not self._groups:
             raise ValueError(f"no run of the study in {path} has ended yet")
+        with_runs = {act for _, act in self._groups}
+        self.acts: list[str] = [act for act in study.axes["act"] if act in with_runs]
         planned = list(dict.fromkeys(outcome.cell.condition for outcome in self.outcomes))
         self.conditions = [c for c in planned if any((c, a) in self._groups for a in self.acts)]
         self.levels = {

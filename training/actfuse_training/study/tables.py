@@ -85,20 +85,25 @@ def effect(results: Results, axis: str) -> Table | None:
             sides = [
                 _mean(results.by_seed(side, act).values(), ".2f") for side in (control, condition)
             ]
+            if axis == "dino":
+                ran = [o.dino.result for o in results.ended(condition, act) if o.dino]
+                sides.insert(0, _mean((result.get("knn_accuracy") for result in ran), ".2f"))
             rows.append([act, _seeds(e), *sides, *_test(e)])
         if axis == "dino" and len(family) > 1:
             e = results.pooled([(condition, a) for a in family], [(control, a) for a in family])
-            rows.append(["(mean of all)", _seeds(e), "", "", *_test(e)])
+            rows.append(["(mean of all)", _seeds(e), "", "", "", *_test(e)])
         sections.append((effect_name(results, axis, condition, control), rows))
     names = {"arch": "the architecture", "init": "the initial weights", "loss": "the loss"}
     title = f"Effect of {names.get(axis, axis.replace('_', ' '))}"
     note = "Points of test accuracy, paired by seed; p is Holm-adjusted over a block's activations."
     sides = ["control", "changed"]
     if axis == "dino":
-        title, sides = "Gain from DINO", ["scratch", "DINO"]
+        title, sides = "Gain from DINO", ["k-NN", "scratch", "DINO"]
         note += " Both sides fine-tune equally long, so DINO's steps are extra."
+        note += " k-NN is the accuracy of DINO's features before fine-tuning."
     columns = ["activation", "seeds", *sides, "difference", "p", "verdict"]
-    return Table(title, note, columns, "lrrrrrl", sections) if sections else None
+    align = "l" + "r" * (len(columns) - 2) + "l"
+    return Table(title, note, columns, align, sections) if sections else None
 
 
 def monotonicity(results: Results) -> Table | None:

@@ -1,0 +1,213 @@
+import json
+import os
+import re
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+from actfuse_training.config import RECIPES, RunConfig
+from actfuse_training.run import run_phase
+from actfuse_training.run_folder import RunFolder, read_config, read_metrics, read_result
+from actfuse_training.study import grid, progress, running
+from actfuse_training.study.results import Results
+
+
+def results_in(out):
+    return {path: path.stat().st_mtime_ns for path in out.rglob("result.json")}
+
+
+def losses(folder):
+    return [record["step_losses"] for record in read_metrics(folder)]
+
+
+GELU = "runs/vit2_default_standard/gelu"
+
+
+def test_the_default_grid():
+    study, cells, _ = grid.define(grid.Request(settings={"device": "cpu"}), None)
+    assert len(cells) == 7 * 3 * 2
+    acts = {"gelu", "silu", "relu", "mish", "tanh", "x2_sigmoid", "expm1_rational"}
+    assert {cell.act for cell in cells[:14]} == acts  # the first seed comes first
+    dino, tuning = study.runs(cells[1])
+    assert (dino.config.epochs, tuning.config.epochs) == tuple(
+        RECIPES["tiny", phase].epochs for phase in ("pretrain", "finetune")
+    )
+
+
+def test_other_spellings_of_a_level_are_one_level_and_losses_share_their_dino(tmp_path):
+    axes = {
+        "act": ["swish", "silu", "x*x", "x  *  x"],
+        "depth": [None, 2],
+        "loss": ["cross-entropy", "sigmoid"],
+        "seed": [0],
+        "dino": [True],
+    }
+    request = grid.Request(settings={"device": "cpu", "lr": 0.5}, axes=axes)
+    study, cells, _ = grid.define(request, None)
+    jobs = running.pending_jobs(study, tmp_path, cells)
+    assert [[run.folder.name for run in job.runs] for job in jobs] == 2 * [
+        ["dino", "finetuned", "finetuned-sigmoid"]
+    ]
+    assert [run.config.lr == 0.5 for run in jobs[0].runs] == [False, True, True]
+
+
+def test_folder_names_are_safe_and_distinct():
+    acts = ["x / 2", "x * 2", "x + 2", "x / 2 " + "+ 1" * 300, "x / 2 " + "+ 1" * 301]
+    names = {grid.act_folder(act) for act in acts}
+    assert len(names) == len(acts)
+    assert all(re.fullmatch(r"[a-z0-9][a-z0-9.-]{,50}", name) for name in names)
+
+
+def test_a_cell_is_the_run_that_finetune_would_make(finished, data_file, tmp_path):
+    config = RunConfig(
+        data=str(data_file), preset="tiny", batch_size=16, img_size=8, seed=1, device="cpu"
+    )
+    run_phase(config.replace(phase="pretrain", epochs=1), tmp_path / "dino")
+    run_phase(config.replace(epochs=2, pretrained=str(tmp_path / "dino")), tmp_path / "tuned")
+    assert losses(finished / GELU / "seed1/finetuned") == losses(tmp_path / "tuned")
+    assert losses(finished / GELU / "seed1/scratch") != losses(tmp_path / "tuned")
+
+
+def test_a_study_grows_without_redoing_a_run(own_copy, run_study, quick_options):
+    before = results_in(own_copy)
+    assert run_study(own_copy, *quick_options) == 0
+    assert results_in(own_copy) == before
+
+    assert run_study(own_copy, "--act", "relu", "--seeds", 3, "--no-dino") == 0
+    added = results_in(own_copy).keys() - before.keys()
+    assert [path.parts[-4::2] for path in added] == 3 * [("relu", "scratch")]
+    assert {read_config(path.parent).epochs for path in added} == {2}
+    assert before.items() <= results_in(own_copy).items()
+    statuses = [outcome.status for outcome in Results(own_copy).outcomes]
+    assert (statuses.count("completed"), statuses.count("unfinished")) == (11, 7)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--epochs 3", "--epochs was 2, now 3"),
+        ("--max-steps 3", "--max-steps was not set, now 3"),
+        ("--pretrain-epochs 2", "--pretrain-epochs was 1, now 2"),
+        ("--fused-act", "--fused-act was False, now True"),
+        ("--precision bf16", "--precision was 'fp32', now 'bf16'"),
+        ("--data digits", "the data has changed"),
+        ("--act gleu", "unknown activation 'gleu'"),
+        ("--init big", "--init is 'big'"),
+        ("--arch swin --depth 1", "this Swin needs a block in 2 stages"),
+        ("--baseline mish", "the study has only gelu"),
+        ("--no-dino --no-scratch", "nothing to run"),
+        ("--seeds 1000 --depth 1 --depth 3", "12,000 runs"),
+    ],
+)
+def test_a_refusal_leaves_the_study_as_it_was(options, words, finished, run_study, capsys):
+    before = (finished / grid.STUDY).read_bytes(), results_in(finished)
+    assert run_study(finished, *options.split()) == 2
+    assert words in capsys.readouterr().err
+    assert ((finished / grid.STUDY).read_bytes(), results_in(finished)) == before
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "words"),
+    [
+        (grid.STUDY, {"device_type": "cuda"}, "they ran on cuda"),
+        (grid.STUDY, {"recipes": []}, "the tiny preset has changed"),
+        (grid.STUDY, {"version": 99}, "format version 99"),
+        (f"{GELU}/seed0/scratch/config.json", {"epochs": 9}, "its epochs is 9, not 2"),
+        (f"{GELU}/seed0/dino/config.json", {"data_fingerprint": ""}, "does not belong"),
+    ],
+)
+def test_runs_made_otherwise_are_refused(file, change, words, own_copy, run_study, capsys):
+    (own_copy / file).write_text(json.dumps(json.loads((own_copy / file).read_text()) | change))
+    assert run_study(own_copy) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_folders_that_are_not_free_are_refused(own_copy, run_study, capsys, tmp_path):
+    holder = RunFolder(own_copy)
+    holder.claim({}, resume=False, overwrite=False)
+    assert run_study(own_copy) == 2
+    holder.close()
+    assert "another process" in capsys.readouterr().err
+    (own_copy / grid.STUDY).unlink()
+    assert run_study(own_copy) == 2
+    assert "holds runs, but no study.json" in capsys.readouterr().err
+    assert run_study(tmp_path / "new", "--augment", "none") == 2
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_stopped_study_continues_after_a_move(
+    finished, run_study, quick_options, tmp_path, monkeypatch, capsys
+):
+    advance = progress.StudyProgress.advance
+
+    def stop_in_fine_tuning(self, run, done):
+        advance(self, run, done)
+        if run.folder.name == "finetuned" and done == 4:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(progress.StudyProgress, "advance", stop_in_fine_tuning)
+    options = [*quick_options, "--act", "gelu", "--seeds", 1, "--no-scratch"]
+    assert run_study(tmp_path / "a", *options) == 128 + signal.SIGTERM
+    assert "actfuse study --resume --out" in capsys.readouterr().err
+
+    moved = shutil.move(tmp_path / "a", tmp_path / "b")
+    assert run_study(moved, "--resume") == 0
+    assert "from step 4" in capsys.readouterr().err
+    assert losses(moved / GELU / "seed0/finetuned") == losses(finished / GELU / "seed0/finetuned")
+
+
+@pytest.mark.filterwarnings("ignore::actfuse.FormulaWarning")
+def test_divergence_is_a_result_and_the_study_goes_on(run_study, quick_options, tmp_path, capsys):
+    options = [*quick_options, "--act", "log(x)", "--act", "gelu", "--seeds", 1]
+    assert run_study(tmp_path, *options) == 0
+    assert "not run, since DINO diverged" in capsys.readouterr().err
+    statuses = [outcome.status for outcome in Results(tmp_path).outcomes]
+    assert statuses == ["diverged", "diverged", "completed", "completed"]
+    assert run_study(tmp_path) == 0
+    assert "0 runs to do" in capsys.readouterr().err
+
+
+def test_workers_give_the_results_of_one_process(finished, run_study, quick_options, tmp_path):
+    assert run_study(tmp_path, *quick_options, "--act", "gelu", "--seeds", 1, "--workers", 2) == 0
+    for name in ("scratch", "dino", "finetuned"):
+        ours, theirs = (out / GELU / "seed0" / name for out in (tmp_path, finished))
+        assert read_result(ours)["status"] == "completed"
+        np.testing.assert_allclose(losses(ours), losses(theirs), rtol=1e-4)  # fewer threads each
+
+
+@pytest.mark.cuda
+def test_workers_on_the_gpus(run_study, tmp_path):
+    options = ["--act", "gelu", "--epochs", 1, "--fused-act", "--device", "cuda", "--workers", 2]
+    assert run_study(tmp_path, *options) == 0
+    assert {o.tuning.result["backend"] for o in Results(tmp_path).outcomes} == {"triton"}
+
+
+@pytest.mark.parametrize(
+    ("device", "workers", "expected"),
+    [
+        (None, None, "cuda:0 cuda:1"),
+        ("cuda", 3, "cuda:0 cuda:1 cuda:0"),
+        ("cuda:1", None, "cuda:1"),
+        ("cpu", 2, "cpu cpu"),
+    ],
+)
+def test_workers_spread_over_the_visible_gpus(device, workers, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert running.worker_devices(device, workers) == expected.split()
+
+
+def test_the_time_left_learns_each_phases_pace():
+    tuning, dino = (grid.Run(RunConfig(phase=phase), None) for phase in ("finetune", "pretrain"))
+    forecast = progress.Forecast({tuning: 100, dino: 10}, workers=1)
+    assert forecast.seconds_left() is None
+    forecast.start(tuning, now=0)
+    forecast.resume(tuning, 50)  # steps of an earlier invocation took no time in this one
+    forecast.advance(tuning, 60, now=20)
+    assert forecast.seconds_left() == 40 * 2 + 10 * 6
+    forecast.start(dino, now=20)
+    forecast.advance(dino, 5, now=70)
+    assert forecast.seconds_left() == 40 * 2 + 5 * 10
