@@ -245,4 +245,7 @@ def test_dino_says_when_it_collapses(blank, quick, run, monkeypatch):
         monkeypatch.setattr("actfuse_training.augment.Normalise.forward", lambda _, x: x * 0.0)
     result = run(quick.for_pretraining(), monitor=(monitor := At()))
     assert result["collapsed"] == blank and 0 < result["teacher_entropy"] < 5.55  # ln 256
-    assert sum("collapsed" in note for note in monitor.notes) == blank
+    # Not in epoch 1, which is the warm-up.
+    assert [note[:29] for note in monitor.notes if "collapsed" in note] == [
+        "DINO has collapsed in epoch 2"
+    ] * blank
