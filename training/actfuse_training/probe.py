@@ -55,7 +55,7 @@ class Probe:
         layers = self.layers()
         stalled = [layer for layer in layers if layer.problem]
         if stalled and not any(record.get("stalled_layers") for record in past):
-            others = f" (as have {len(stalled) - 1} more)" if len(stalled) > 1 else ""
+            others = f" ({len(stalled)} layers in all)" if len(stalled) > 1 else ""
             warn(
                 f"{stalled[0].layer} has stopped learning in epoch {len(past) + 1}{others}: "
                 f"{stalled[0].problem}. Try {self._remedy()}."

@@ -1,5 +1,6 @@
 """The report's figures."""
 
+import itertools
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 
@@ -45,19 +46,21 @@ def intervals(
             row, colour = acts.index(act), palette.colour(act)
             if e.mean is not None:
                 filled = not tested or (e.p is not None and e.p < ALPHA)
-                marker = {"markerfacecolor": colour if filled else "white", "markersize": 4.5}
-                ax.errorbar(e.mean, row, xerr=e.margin, fmt="o", color=colour, capsize=2, **marker)
+                ax.errorbar(e.mean, row, xerr=e.margin, color=colour, capsize=2)
+                ax.plot(e.mean, row, "o", color=colour, mfc=colour if filled else "white", ms=4.5)
                 beneath = [row + 0.3] * len(e.values)
                 ax.plot(e.values, beneath, "|", color=colour, markersize=3, markeredgewidth=0.7)
             if e.diverged:
-                place = {"transform": ax.get_yaxis_transform(), "va": "center", "fontsize": 6.5}
-                ax.text(0.01, row - 0.3, f"{e.diverged} diverged", color="#b00020", **place)
+                text, at_edge = f"{e.diverged} diverged", ax.get_yaxis_transform()
+                ax.text(0.01, row - 0.15, text, color="#b00020", size=6.5, transform=at_edge)
         ax.set_yticks(range(len(acts)), [palette.label(act) for act in acts])
         ax.set_ylim(len(acts) - 0.35, -0.6)
         ax.tick_params(axis="y", length=0)
         ax.locator_params(axis="x", nbins=6)
         ax.grid(axis="x")
         _title(ax, title, len(blocks))
+    low, high = axes[0].get_xlim()  # few seeds give intervals beyond what is possible
+    axes[0].set_xlim(max(low, -101 if tested else -1), min(high, 101))
     figure.supxlabel(label)
     return figure
 
@@ -103,6 +106,8 @@ def curves(
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         ax.grid()
         _title(ax, title, len(blocks))
+    for _, row in itertools.groupby(axes, lambda ax: ax.get_position().y0):
+        _share_scale_if_alike(list(row))
     _share_scale_if_alike(axes)
     figure.supxlabel("Step")
     figure.supylabel(label)

@@ -25,7 +25,10 @@ FIGURES = "figures"
 
 _LINE_LENGTH = 96
 _MARKS = "Bars are 95% t intervals and ticks are single seeds."
-_VERDICTS = f"{_MARKS} A filled marker is a verdict after Holm's correction; an open one is none."
+_VERDICTS = (
+    f"{_MARKS} A filled marker differs from zero after Holm's correction; "
+    "an open one is a tie, or untested."
+)
 _BANDS = "Lines are means over the completed seeds, and bands their range."
 
 
@@ -79,14 +82,16 @@ class _Composer:
     def effects(self) -> Iterator[Table | Picture | None]:
         results = self.results
         for axis in ("dino", *Condition._fields[:-1]):
-            yield tables.effect(results, axis)
-            if axis != "dino":
-                continue
-            gains = {results.name(c, without=axis): gain for c, _, gain in results.effects(axis)}
-            if any(e.values for block in gains.values() for e in block.values()):
-                label = "Test accuracy after DINO less that from scratch (points)"
-                figure = figures.intervals(gains, self.palette, label, tested=True)
-                yield self.picture("dino-gain", figure, f"Gain from DINO. {_VERDICTS}")
+            table = tables.effect(results, axis)
+            yield table
+            blocks = {
+                tables.effect_name(results, axis, condition, control): family
+                for condition, control, family in results.effects(axis)
+            }
+            if table and any(e.values for block in blocks.values() for e in block.values()):
+                label = f"{table.title} (points of test accuracy)"
+                figure = figures.intervals(blocks, self.palette, label, tested=True)
+                yield self.picture(f"effect_{axis}", figure, f"{table.title}. {_VERDICTS}")
 
     def _curves(self, name: str, curve: figures.Curve, label: str, caption: str) -> Picture:
         blocks = {

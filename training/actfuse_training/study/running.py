@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -117,11 +117,11 @@ def _spread(
                 workers[ours] = process = context.Process(target=_work, args=arguments)
                 process.start()
                 theirs.close()
-            busy: list[Any] = list(workers)
+            busy = list(workers)
             while busy and not signals:
-                for pipe in wait(busy, timeout=0.5):
+                for pipe in cast("list[Connection]", wait(busy, timeout=0.5)):
                     try:
-                        kind, *details = pipe.recv()  # type: ignore[union-attr]
+                        kind, *details = pipe.recv()
                     except (EOFError, ConnectionError):
                         if signals:
                             break
@@ -132,7 +132,7 @@ def _spread(
                         tell(kind, *details)
                         continue
                     job = next(queue, None)
-                    pipe.send(job)  # type: ignore[union-attr]
+                    pipe.send(job)
                     if job is None:
                         busy.remove(pipe)
         finally:

@@ -73,7 +73,8 @@ def ranking(results: Results) -> Table:
 def effect_name(results: Results, axis: str, condition: Condition, control: Condition) -> str:
     if axis == "dino":
         return results.name(condition, without=axis)
-    return f"{results.name(condition)} vs {level_name(axis, getattr(control, axis))}"
+    change = " vs ".join(level_name(axis, getattr(side, axis)) for side in (condition, control))
+    return f"{change} ({results.name(condition, without=axis)})"
 
 
 def effect(results: Results, axis: str) -> Table | None:
@@ -169,7 +170,8 @@ def convergence(results: Results) -> Table:
         "How fast and how evenly the training loss falls",
         f"Halfway is the step at which the smoothed loss has made half of {results.baseline}'s "
         "fall. Mean loss is over all steps. Roughness is the root mean square change from step to "
-        "step; most of it comes from the batches, which paired runs share. Differences and "
+        "step; much of it comes from the batches, which paired runs share, and it grows as a "
+        "model learns to tell easy batches from hard ones. Differences and "
         "verdicts are as in the ranking.",
         ["activation", "halfway", "mean loss", *versus, "roughness", *versus],
         "lrrrlrrl",
