@@ -101,6 +101,11 @@ def test_a_thousand_characters_and_no_more():
         parse(longest + " ")
 
 
+def test_a_rewrite_that_doubles_at_each_level_is_refused():
+    with pytest.raises(ValueError, match="over 2,000 parts"):
+        get_activation("log(e^x + e^" * 16 + "x" + ")" * 16)
+
+
 def test_the_deepest_formula_builds_under_the_default_recursion_limit():
     assert sys.getrecursionlimit() >= 1000
     assert get_activation("tanh(" * 50 + "x" + ")" * 50).kernel is not None

@@ -144,6 +144,22 @@ def test_generated_kernels_meet_the_bounds_of_the_built_ins(text, dtype, device)
     assert launches and errors.in_bounds, errors
 
 
+@pytest.mark.parametrize(
+    ("text", "points"),
+    [
+        ("log(1 + erf(x / sqrt(2)))", [-12.0, -9.0, -5.0]),
+        ("x sqrt(1 + erf(x))", [-9.5, -9.0, -6.0]),
+        ("tanh(a e^x / (|x| + e^x))", [41.0, 43.0]),
+    ],
+)
+def test_a_tail_is_right_where_the_rest_of_the_formula_magnifies_it(text, points, device):
+    z = torch.tensor(points)
+    for op in (actfuse.bias_act, actfuse.reference.bias_act):
+        with warnings.catch_warnings(action="ignore"):
+            found = torch.stack(run(op, text, z.to(device), 0.75)).double().cpu()
+        torch.testing.assert_close(found, truth(text, z, 0.75)[: len(found)], rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("text", ["(e^x - 1) / (2 + x^2)", "e^(2x) - e^x", "x e^(-e^-x)"])
 def test_no_finite_input_gives_nan_and_overflow_is_not_hidden(text, device):
     z = probe_inputs(torch.bfloat16).float().flatten().to(device)

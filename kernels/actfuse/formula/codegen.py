@@ -35,7 +35,7 @@ _TEMPLATES = {
     "cos": ("tl.cos({})", "torch.cos({})"),
     "atan": ("atan({})", "torch.atan({})"),
     "erf": ("erf({})", "torch.erf({})"),
-    "normal_cdf": ("normal_cdf({})", "torch.erfc({} * -0.7071067811865476) * 0.5"),
+    "normal_cdf": ("normal_cdf({}, RELATIVE)", "torch.erfc({} * -0.7071067811865476) * 0.5"),
     "power": ("power({}, {})", "torch.where({0} < 0, torch.nan, {0} ** {1})"),
     "min": ("minimum({}, {})", "torch.minimum({}, {})"),
     "max": ("maximum({}, {})", "torch.maximum({}, {})"),
@@ -234,9 +234,19 @@ def _define(name: str, head: str, lines: list[str], namespace: dict[str, Any]) -
     return namespace[name]
 
 
+def _magnifies(value: Expr) -> bool:
+    """Whether a part that is nearly zero may still decide the result, as under a logarithm."""
+    steep = ("exp", "expm1", "log", "sqrt", "power")
+    return any(
+        (name_of(part) in steep or (part.is_Pow and part.exp < 0)) and part.has(X)
+        for part in sympy.preorder_traversal(value)
+    )
+
+
 def triton_function(outputs: Sequence[Expr]) -> Any:
     writer = _TritonWriter()
     lines = writer.lines
+    lines.append(f"RELATIVE: tl.constexpr = {_magnifies(outputs[0])}")
     lines.append(f"return {writer.write(outputs)}")
     namespace = {**vars(maths), **vars(primitives), "tl": tl, "__name__": __name__}
     namespace |= {name: get_activation(name).kernel for name in list_activations()}

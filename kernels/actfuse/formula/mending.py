@@ -46,7 +46,8 @@ def _with_tail(value: Expr, side: list[Sample], sign: int) -> Expr:
         return value
     for law in _laws(side[-1]):
         settled = len(list(itertools.takewhile(functools.partial(_obeys, law), side[::-1])))
-        start = max(len(side) - settled, failures[0] - 1)
+        # A sample early: a GPU flushes the subnormal results that carried the one before.
+        start = max(len(side) - settled, failures[0] - 2)
         if settled > 2 and start < failures[-1]:
             tail = sum(number(c) * X**k for k, c in law.items())
             return where(beyond(side[start]), sympy.S.Zero + tail, value)

@@ -3,12 +3,19 @@
 import triton.language as tl
 
 from actfuse.kernels.launch import inline
-from actfuse.kernels.maths import normal_tail
+from actfuse.kernels.maths import LOG2E, normal_tail, reciprocal
 
 
 @inline
-def normal_cdf(x: tl.tensor) -> tl.tensor:
-    tail = normal_tail(tl.abs(x), True)
+def normal_cdf(x: tl.tensor, RELATIVE: tl.constexpr) -> tl.tensor:
+    """`RELATIVE` keeps the digits of the far tail, where `normal_tail` is only close to zero."""
+    if RELATIVE:  # e^(-x^2 / 2) times a minimax fit in u, good to 1.5e-7 of itself
+        u = reciprocal(tl.abs(x) * 0.3 + 1.0)
+        p = ((u * 0.0356763032 - 0.157209252) * u + 0.206363822) * u - 0.0536928814
+        p = (((p * u + 0.128566393) * u + 0.0999120798) * u + 0.120754178) * u + 0.119629285
+        tail = p * u * tl.exp2(x * x * (LOG2E * -0.5))
+    else:
+        tail = normal_tail(tl.abs(x), True)
     return tl.where(x > 0, 1.0 - tail, tail)
 
 

@@ -4,6 +4,7 @@ Each rule is an identity. They run as the expression is built, so each sees rewr
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from actfuse.formula.syntax import FLOAT32_MAX, Formula, Node, parse, refuse
 
 _ROOT2 = number(math.sqrt(2))
 _MAX_WHOLE_POWER = 1000
+_MAX_PARTS = 2000  # a rule may repeat an operand, and so double an expression at each level
 
 # f(u) + c, for the f and c at which that sum cancels.
 _SUMS: dict[tuple[str, Expr], Callable[[Expr], Expr]] = {
@@ -56,11 +58,17 @@ def _convert(node: Node, formula: Formula) -> Expr:
     if node.op == "^" and args[1].is_Integer and abs(args[1]) > _MAX_WHOLE_POWER:
         refuse(formula.typed, node.args[1].at, f"an exponent may be at most {_MAX_WHOLE_POWER:,}")
     expr = _apply(node.op, args)
+    if _is_larger(expr, _MAX_PARTS):
+        refuse(formula.typed, node.at, f"this has over {_MAX_PARTS:,} parts in its stable form")
     numbers = expr.atoms(sympy.Rational)
     if any(abs(value.p) > int(FLOAT32_MAX) * value.q for value in numbers):
         refuse(formula.typed, node.at, "the constants here multiply to more than float32 holds")
     # Exact fractions would double their digits with each squaring.
     return expr.xreplace({value: number(value) for value in numbers if value.q > 10**60})
+
+
+def _is_larger(expr: Expr, parts: int) -> bool:
+    return any(True for _ in itertools.islice(sympy.preorder_traversal(expr), parts, None))
 
 
 def _is_fixed(op: str) -> bool:
@@ -106,11 +114,10 @@ def _apply(op: str, args: list[Expr]) -> Expr:
 
 def _capped(u: Expr) -> Expr:
     """Inside a function that has long since levelled off, an infinite e^v only spoils the slope."""
-    factors = sympy.Mul.make_args(u)
-    cap = number(40)
-    return sympy.Mul(
-        *(_exp(call("min", f.args[0], cap)) if name_of(f) == "exp" else f for f in factors)
-    )
+    varying = [factor for factor in sympy.Mul.make_args(u) if factor.has(X) and factor != X]
+    if len(varying) != 1 or name_of(varying[0]) != "exp":  # another factor may undo the growth
+        return u
+    return u / varying[0] * _exp(call("min", varying[0].args[0], number(40)))
 
 
 def _exp(u: Expr) -> Expr:
@@ -232,8 +239,7 @@ def _recognise(expr: Expr) -> Expr:
     if not expr.args:
         return expr
     scale, rest = expr.as_coeff_Mul()
-    small = sum(1 for _ in sympy.preorder_traversal(rest)) < 40
-    if small and (found := _patterns().get(_signature(rest))):
+    if not _is_larger(rest, 40) and (found := _patterns().get(_signature(rest))):
         ratio = scale / found[1]
         return built_in(found[0], X) * (ONE if abs(ratio - 1) < 1e-7 else ratio)
     return expr.func(*map(_recognise, expr.args))
