@@ -221,7 +221,7 @@ def patched(module):
         (lambda: written(drops_layers), "random numbers"),
         (lambda: written(branches), "cannot be traced"),
         (lambda: written(checks_type), "does not do what its trace says"),
-        (lambda: written(lambda m, x: m.down(m.up(reverse(x)).relu())), "does not do what"),
+        (lambda: written(lambda m, x: m.down(m.up(reverse(x)).relu())), "autograd function"),
         (lambda: written(lambda m, x: OrderedDict(y=m.down(m.up(x).relu()))), "does not do what"),
         (lambda: written(in_full_precision), "`with`"),
         (lambda: written(checks_gradients), "whether gradients"),

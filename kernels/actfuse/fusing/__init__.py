@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from actfuse.fusing.fused import Fused, install, uninstall
+from actfuse.fusing.fused import install, uninstall
 from actfuse.fusing.layers import child, hooked, original_class
 from actfuse.fusing.matching import Match
 from actfuse.fusing.probe import FoundMlp, find_mlps, record_preactivations
@@ -23,8 +23,7 @@ def fuse(model: nn.Module) -> Report:
     """
     recognised = list(recognise(model))
     for module in model.modules():
-        if isinstance(module, Fused):
-            uninstall(module)
+        uninstall(module)
     report = Report()
     for name, found in recognised:
         programs = [program for pair in found.programs.values() for program in pair]

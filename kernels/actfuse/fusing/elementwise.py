@@ -11,8 +11,8 @@ from torch import fx, nn
 from torch.nn.parameter import is_lazy
 
 from actfuse.activations import get_activation, list_activations
-from actfuse.fusing.layers import child, joined, tensor_at
-from actfuse.fusing.tracing import Unfusable, trace
+from actfuse.fusing.layers import Setting, Unfusable, child, is_opaque, joined, tensor_at
+from actfuse.fusing.tracing import trace
 from actfuse.fusing.verify import same_activation
 from actfuse.modules import ActivationLayer
 
@@ -23,6 +23,16 @@ class Expression(NamedTuple):
     text: str
     param: str | None = None  # the path of the tensor that `a` stands for
     bypassed: tuple[str, ...] = ()  # the modules that the text replaces
+    settings: tuple[Setting, ...] = ()  # their attributes that the text assumes
+
+    def under(self, path: str) -> "Expression":
+        """The same, seen from the parent that holds its module at `path`."""
+        return Expression(
+            self.text,
+            self.param and joined(path, self.param),
+            tuple(joined(path, inner) for inner in self.bypassed),
+            tuple(setting._replace(path=joined(path, setting.path)) for setting in self.settings),
+        )
 
     def is_activation(self, owner: nn.Module) -> bool:
         """A bare scale or shift, such as LayerScale, is elementwise too, but marks no MLP."""
@@ -167,7 +177,7 @@ def _read_node(
 ) -> Expression | None:
     operands = dict(known)
     for arg in node.all_input_nodes:
-        if arg.op == "get_attr" and tensor_at(owner, str(arg.target)).dim() <= 1:
+        if arg.op == "get_attr" and _can_be_a(owner, str(arg.target)):
             operands[arg] = Expression("a", str(arg.target))
         elif arg not in known:
             return None
@@ -176,17 +186,24 @@ def _read_node(
         inner = read_module(child(owner, str(node.target)))
         if inner is None or len(node.args) != 1 or node.kwargs:
             return None
-        path, in_place = str(node.target), inner[1]
-        text = re.sub(r"\bx\b", parts[0].text, inner[0].text)
-        param = inner[0].param and joined(path, inner[0].param)
-        parts.append(Expression("", param, tuple(joined(path, p) for p in inner[0].bypassed)))
+        text, in_place = re.sub(r"\bx\b", parts[0].text, inner[0].text), inner[1]
+        parts.append(inner[0].under(str(node.target)))
     else:
         text, in_place = _call_text(owner, node, operands), _is_in_place(node)
     params = {part.param for part in parts} - {None}
     if not text or len(params) > 1 or (in_place and _is_read_later(node)):
         return None
     bypassed = tuple(dict.fromkeys(path for part in parts for path in part.bypassed))
-    return Expression(text, next(iter(params), None), bypassed)
+    settings = {(s.path, s.names): s for part in parts for s in part.settings}
+    return Expression(text, next(iter(params), None), bypassed, tuple(settings.values()))
+
+
+def _can_be_a(owner: nn.Module, path: str) -> bool:
+    """Only a parameter or a buffer follows the module to another device."""
+    parent, _, name = path.rpartition(".")
+    module = child(owner, parent)
+    tensor = module._parameters.get(name, module._buffers.get(name))
+    return tensor is not None and tensor.dim() <= 1 and tensor.is_floating_point()
 
 
 def _is_in_place(node: fx.Node) -> bool:
@@ -234,19 +251,22 @@ def read_module(module: nn.Module) -> tuple[Expression, bool] | None:
         return Expression("x", None, ("",)), False
     if type(module) is ActivationLayer:
         param = None if module.weight is None else "weight"
-        return Expression(_layer_text(module), param, ("",)), False
-    if isinstance(module, nn.Dropout) or any(
-        is_lazy(p) or p.dim() > 1 for p in module.parameters()
-    ):
+        name = Setting("", ("name",), module.name)
+        return Expression(_layer_text(module), param, ("",), (name,)), False
+    if isinstance(module, nn.Dropout) or is_opaque(module):
+        return None
+    if any(is_lazy(p) or p.dim() > 1 for p in module.parameters()):
         return None
     try:
-        graphs = trace(module, "forward")
-        source, *_, output = graphs[False].nodes
-        found = graphs[True] is graphs[False] and read_activation(module, source)
-        calls = [node for node in graphs[False].nodes if node.op.startswith("call")]
+        traced = trace(module, "forward")
+        source, *_, output = nodes = traced.graphs[False].nodes
+        found = not traced.has_modes and read_activation(module, source)
+        calls = [node for node in nodes if node.op.startswith("call")]
         if not found or found[1] != calls or output.args != (calls[-1],):
             return None
-        expression = found[0]._replace(bypassed=("", *found[0].bypassed))
+        expression = found[0]._replace(
+            bypassed=("", *found[0].bypassed), settings=traced.settings + found[0].settings
+        )
         if not expression.is_activation(module):
             return None
         if not same_activation(module, name_for(module, expression), expression.param):

@@ -29,6 +29,9 @@ class Fused(nn.Module):
         self.__class__ = self._unfused  # type: ignore[assignment]
         type(self).__init__(self, *args, **kwargs)
 
+    def __init_subclass__(cls) -> None:
+        """The model's own would take the fused class for a new kind of layer."""
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         recipe = self._unfused, tuple(self._programs), isinstance(self, FusedMlp)
         return _blank, recipe, self.__getstate__()
@@ -63,7 +66,14 @@ def _idle_tail(module: nn.Module, program: Program) -> bool:
     return all(passes_through(child(module, path)) for path in program.tail or ())
 
 
+def _is_derived(module: nn.Module) -> bool:
+    """Whether FSDP or a parametrisation has since put its own class on top, which must stay."""
+    return isinstance(module, Fused) and "_unfused" not in vars(type(module))
+
+
 def install(module: nn.Module, programs: Programs) -> None:
+    if _is_derived(module):
+        return
     cls = original_class(module)
     own = {*dir(cls), *vars(module), *module._modules, *module._parameters, *module._buffers}
     whole = (
@@ -81,8 +91,9 @@ def install(module: nn.Module, programs: Programs) -> None:
 
 
 def uninstall(module: nn.Module) -> None:
-    module.__class__ = original_class(module)
-    vars(module).pop("_programs", None)
+    if isinstance(module, Fused) and not _is_derived(module):
+        module.__class__ = original_class(module)
+        vars(module).pop("_programs", None)
 
 
 def _blank(cls: type, methods: tuple[str, ...], whole: bool) -> nn.Module:
@@ -92,13 +103,16 @@ def _blank(cls: type, methods: tuple[str, ...], whole: bool) -> nn.Module:
 @functools.cache
 def _subclass(cls: type, methods: tuple[str, ...], whole: bool) -> type[nn.Module]:
     # It keeps the name: transformers and FSDP find layers, and save architectures, by class name.
-    members = {name: _fused_method(name, getattr(cls, name)) for name in methods}
+    members = {name: _fused_method(cls, name) for name in methods}
     members |= {"_unfused": cls, "__module__": cls.__module__}  # type: ignore[dict-item]
     return type(cls.__name__, (FusedWhole if whole else Fused, cls), members)
 
 
-def _fused_method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: Fused, *args: Any, **kwargs: Any) -> Any:
+def _fused_method(cls: type, name: str) -> Callable[..., Any]:
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        original = getattr(cls, name)
+        if not isinstance(self, Fused):  # a wrapper has kept the method, and `fuse` since left it
+            return original(self, *args, **kwargs)
         program = self._programs[name][int(self.training)]
         inputs: list[Any] = [*args, *(kwargs.get(key) for key in program.inputs[len(args) :])]
         if len(args) + len(kwargs) == len(inputs) and program.accepts(inputs):
@@ -111,4 +125,4 @@ def _fused_method(name: str, original: Callable[..., Any]) -> Callable[..., Any]
                 warnings.warn(f"{self._get_name()} runs unfused: {problem}; {advice}", stacklevel=2)
         return original(self, *args, **kwargs)
 
-    return functools.wraps(original)(method)
+    return functools.wraps(getattr(cls, name))(method)

@@ -3,9 +3,10 @@
 import functools
 import inspect
 from collections.abc import Callable
-from types import BuiltinFunctionType, CodeType, FunctionType
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -14,7 +15,10 @@ from torch.nn.modules import module as _globals
 # torch.export shows ordinary tensors as the last two. Any other subclass (quantised, sharded,
 # lazy) has arithmetic of its own.
 _PLAIN_TENSORS = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
-_SETTINGS = (bool, int, float, str, type(None), FunctionType, BuiltinFunctionType)
+
+
+class Unfusable(Exception):
+    """Its text is the reason that the report gives."""
 
 
 def child(module: Any, path: str) -> Any:
@@ -40,6 +44,16 @@ def original_class(module: nn.Module) -> Any:
     return getattr(type(module), "_unfused", type(module))
 
 
+def children_of(module: nn.Module) -> list[str]:
+    return [name for name, part in module._modules.items() if part is not None]
+
+
+def is_opaque(module: nn.Module) -> bool:
+    """Whether its class's `forward` is not all that a call runs, or is not Python."""
+    scripted = isinstance(module, torch.jit.ScriptModule)
+    return scripted or type(module).__call__ is not nn.Module.__call__
+
+
 def hooked(module: nn.Module) -> bool:
     """Whether calling `module` does more than run its class's `forward`."""
     return bool(
@@ -61,7 +75,9 @@ def globally_hooked() -> bool:
 
 
 def is_plain(tensor: Any) -> bool:
-    return type(tensor) in _PLAIN_TENSORS and not tensor.is_nested and not tensor.is_sparse
+    return (
+        type(tensor) in _PLAIN_TENSORS and not tensor.is_nested and tensor.layout == torch.strided
+    )
 
 
 def has_plain_weights(layer: Any) -> bool:
@@ -78,7 +94,7 @@ def passes_through(module: Any) -> bool:
 
 def looks_linear(module: nn.Module) -> bool:
     """A Linear, or what may stand in for one: a transposed, quantised or wrapped layer."""
-    if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+    if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict | torch.jit.ScriptModule):
         return False
     if hasattr(module, "in_features") and hasattr(module, "out_features"):
         return True
@@ -121,14 +137,22 @@ def _names(function: Any) -> list[str]:
     return [*code.co_names, *(name for const in inner for name in _names(const))]
 
 
-def settings_read_by(module: nn.Module, method: str) -> tuple[tuple[str, Any], ...]:
-    """The plain attributes that a trace of `method` may have frozen, with their values."""
-    values = vars(module)
-    return tuple(
-        (name, values[name])
-        for name in names_used_by(original_class(module), method)
-        if name != "training" and name in values and type(values[name]) in _SETTINGS
-    )
+class Setting(NamedTuple):
+    """An attribute that a trace has frozen."""
+
+    path: str  # of a module
+    names: tuple[str, ...]  # from there, as in ("config", "scale"); none for the module's class
+    value: Any  # None if it was absent; `Tensor` for any tensor, which is read on each call
+
+    def holds(self, owner: nn.Module) -> bool:
+        now = child(owner, self.path)
+        if not self.names:
+            return original_class(now) is self.value
+        for name in self.names:
+            now = getattr(now, name, None)
+        if self.value is Tensor:
+            return isinstance(now, Tensor)
+        return type(now) is type(self.value) and now == self.value
 
 
 def bare_copy(module: nn.Module, training: bool) -> Any:

@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 from torch.nn.parameter import is_lazy
 
-from actfuse.fusing.elementwise import name_for, operation, read_activation
+from actfuse.fusing.elementwise import Expression, name_for, operation, read_activation
 from actfuse.fusing.layers import (
+    Setting,
+    Unfusable,
     child,
+    children_of,
+    is_opaque,
     looks_linear,
     original_class,
-    settings_read_by,
     tensor_at,
 )
 from actfuse.fusing.program import Bypassed, Linear, Mlp, Program, Ref, Step
-from actfuse.fusing.tracing import Unfusable, trace
+from actfuse.fusing.tracing import trace
 from actfuse.fusing.verify import same_linear_map
 
 _RESHAPING = {"size", "view", "reshape", "getitem", "add"}  # `add` joins tuples of sizes
@@ -27,7 +30,7 @@ _ATTENTION = {"view", "reshape", "unflatten", "permute", "transpose", "matmul", 
 class Match(NamedTuple):
     mlp: Mlp
     nodes: list[fx.Node]  # all that the MLP replaces, in order
-    bypassed: tuple[str, ...]
+    activation: Expression
     follower: str | None  # the second layer, even where it is out of the kernel's reach
 
 
@@ -35,7 +38,7 @@ def as_linear(owner: nn.Module, path: str) -> Linear | None:
     """The layer at `path`, if its code is that of a Linear with the weight either way round."""
     layer = child(owner, path)
     kind = type(layer)
-    if not {"weight", "bias"} <= set(layer._parameters) or kind.__call__ is not nn.Module.__call__:
+    if is_opaque(layer) or not {"weight", "bias"} <= set(layer._parameters):
         return None
     if is_lazy(layer.weight):
         return None
@@ -44,12 +47,12 @@ def as_linear(owner: nn.Module, path: str) -> Linear | None:
     if layer.weight is None or layer.weight.dim() != 2:
         return None
     try:
-        graphs = trace(layer, "forward")
+        traced = trace(layer, "forward")
     except Unfusable:
         return None
-    calls = [node for node in graphs[False].nodes if node.op.startswith("call")]
+    calls = [node for node in traced.graphs[False].nodes if node.op.startswith("call")]
     arithmetic = [operation(node) for node in calls if operation(node) not in _RESHAPING]
-    if graphs[True] is graphs[False] and arithmetic == ["addmm"] and same_linear_map(layer):
+    if not traced.has_modes and arithmetic == ["addmm"] and same_linear_map(layer):
         return Linear(path, kind, True)
     return None
 
@@ -109,7 +112,7 @@ def _front(owner: nn.Module, node: fx.Node, first: Linear) -> Match | None:
                 mlp, nodes = replace(mlp, up=up), [*nodes, *gate]
         width = len(first.tensors(owner)[0]) // (2 if halves else 1)
         if mlp.param is None or tensor_at(owner, mlp.param).numel() in (1, width):
-            return Match(mlp, sorted(nodes), expression.bypassed, None)
+            return Match(mlp, sorted(nodes), expression, None)
     return None
 
 
@@ -197,7 +200,11 @@ def _why_not(owner: nn.Module, node: fx.Node, first: Linear | None, route: list[
 
 
 def build_program(
-    owner: nn.Module, method: str, graph: fx.Graph, matches: list[Match], inlined: Collection[str]
+    owner: nn.Module,
+    graph: fx.Graph,
+    matches: list[Match],
+    inlined: Collection[str],
+    settings: tuple[Setting, ...],
 ) -> Program:
     ends = {match.nodes[-1]: match for match in matches}
     merged = {node for match in matches for node in match.nodes}
@@ -215,12 +222,15 @@ def build_program(
         steps.append((kind, target, _plain(call.args, refs), _plain(call.kwargs, refs)))
         refs[node] = Ref(len(refs))
     frees = [tuple(i for i, last in last_use.items() if last == n) for n in range(len(steps))]
-    paths = dict.fromkeys([*inlined, *(path for match in matches for path in match.bypassed)])
+    activations = [match.activation for match in matches]
+    paths = dict.fromkeys(["", *inlined, *(path for act in activations for path in act.bypassed)])
+    watched = [*settings, *(setting for act in activations for setting in act.settings)]
     return Program(
         tuple(str(node.target) for node in inputs),
         tuple(Step(*step, free) for step, free in zip(steps, frees, strict=True)),
         tuple(match.mlp for match in matches),
-        (_bypassed(owner, "", method), *(_bypassed(owner, path, "forward") for path in paths)),
+        tuple(_bypassed(owner, path) for path in paths),
+        tuple({(setting.path, setting.names): setting for setting in watched}.values()),
         _tail(steps) if len(inputs) == 1 else None,
     )
 
@@ -245,7 +255,7 @@ def _plain(value: Any, refs: dict[fx.Node, Ref]) -> Any:
     return tuple(_plain(item, refs) for item in value) if isinstance(value, tuple) else value
 
 
-def _bypassed(owner: nn.Module, path: str, method: str) -> Bypassed:
+def _bypassed(owner: nn.Module, path: str) -> Bypassed:
     module = child(owner, path)
     kind = original_class(module) if path else None
-    return Bypassed(path, kind, tuple(module._modules), settings_read_by(module, method))
+    return Bypassed(path, kind, children_of(module))

@@ -7,11 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from actfuse.fusing.layers import (
+    Setting,
     child,
+    children_of,
     globally_hooked,
     has_plain_weights,
     hooked,
     is_plain,
+    joined,
     original_class,
     passes_through,
     tensor_at,
@@ -138,8 +141,7 @@ class Bypassed(NamedTuple):
 
     path: str
     kind: type | None  # None for the fused module itself
-    children: tuple[str, ...]
-    settings: tuple[tuple[str, Any], ...]
+    children: list[str]
 
     def obstacle(self, owner: nn.Module) -> str | None:
         module = child(owner, self.path)
@@ -148,12 +150,7 @@ class Bypassed(NamedTuple):
                 return self.path + " has been replaced"
             if hooked(module):
                 return self.path + " has hooks"
-        if tuple(module._modules) != self.children:
-            return "its layers have changed"
-        for name, value in self.settings:
-            if getattr(module, name, None) != value:
-                return name + " has changed"
-        return None
+        return None if children_of(module) == self.children else "its layers have changed"
 
 
 @dataclass(frozen=True)
@@ -162,6 +159,7 @@ class Program:
     steps: tuple[Step, ...]
     mlps: tuple[Mlp, ...]
     bypassed: tuple[Bypassed, ...]
+    settings: tuple[Setting, ...]
     tail: tuple[str, ...] | None  # if the steps are just one MLP and a chain of modules: those
 
     def obstacle(self, owner: nn.Module) -> str | None:
@@ -171,6 +169,9 @@ class Program:
         for module in self.bypassed:
             if problem := module.obstacle(owner):
                 return problem
+        for setting in self.settings:
+            if not setting.holds(owner):
+                return joined(setting.path, *setting.names) + " has changed"
         for mlp in self.mlps:
             for layer in (mlp.first, mlp.up):
                 if layer is not None and (problem := layer.obstacle(owner)):

@@ -7,12 +7,15 @@ from itertools import pairwise
 import torch
 from torch import fx, nn
 
-from actfuse.fusing.elementwise import suggests_mlp
+from actfuse.fusing.elementwise import Expression, suggests_mlp
 from actfuse.fusing.fused import Fused, Programs
 from actfuse.fusing.layers import (
+    Unfusable,
     child,
+    children_of,
     globally_hooked,
     hooked,
+    is_opaque,
     joined,
     looks_linear,
     methods_run_by,
@@ -21,7 +24,7 @@ from actfuse.fusing.layers import (
 )
 from actfuse.fusing.matching import Match, as_linear, build_program, find_matches
 from actfuse.fusing.program import Linear, Mlp
-from actfuse.fusing.tracing import Unfusable, trace
+from actfuse.fusing.tracing import trace
 from actfuse.fusing.verify import check_program
 from actfuse.modules import FusedMlp
 
@@ -67,12 +70,12 @@ def _recognise(module: nn.Module, known: dict[nn.Module, Recognised]) -> Recogni
         arguments = module.arguments()  # type: ignore[operator]
         param = None if arguments["param"] is None else "act.weight"
         mlp = Mlp(first, arguments["act"], param, half=0 if arguments["gated"] else None, last=last)
-        found.matches.append(Match(mlp, [], (), "fc2"))
+        found.matches.append(Match(mlp, [], Expression(""), "fc2"))
         return found
     if isinstance(module, nn.ModuleList | nn.ModuleDict | fx.GraphModule | torch.jit.ScriptModule):
         return found
     lists = [name for name, part in module.named_children() if type(part) is nn.ModuleList]
-    paths = [name for name, part in module._modules.items() if part is not None]
+    paths = children_of(module)
     paths += [joined(name, key) for name in lists for key in child(module, name)._modules]
     layers = [path for path in paths if _is_layer(child(module, path), known)]
     lists = [name for name in lists if any(path.startswith(name + ".") for path in layers)]
@@ -94,7 +97,11 @@ def _is_layer(part: nn.Module | None, known: dict[nn.Module, Recognised]) -> boo
 
 def _split_mlp(module: nn.Module, known: dict[nn.Module, Recognised]) -> list[str]:
     """Two children that may be the ends of one MLP, as BERT's `intermediate` and `output` are."""
-    parts = [(name, part) for name, part in module.named_children() if not hooked(part)]
+    parts = [
+        (name, part)
+        for name, part in module.named_children()
+        if not (is_opaque(part) or hooked(part))
+    ]
     for (name, part), (next_name, next_part) in pairwise(parts):
         front, back = known.get(part), known.get(next_part)
         if front and back and len(front.matches) == 1 and not back.matches:
@@ -127,22 +134,24 @@ def _add_method(found: Recognised, method: str, inlined: list[str]) -> None:
         raise Unfusable(f"its {method} has been replaced on the instance")
     if globally_hooked():
         raise Unfusable("every module has hooks")
-    graphs = trace(module, method, inlined)
+    graphs, settings = traced = trace(module, method, inlined)
     matches, reasons = find_matches(module, graphs[False])
     if matches:
         by_mode = {False: matches}
-        if graphs[True] is not graphs[False]:
+        if traced.has_modes:
             if any(type(child(module, path)) is not nn.ModuleList for path in inlined):
                 raise Unfusable("its parts may be in different modes")
             by_mode[True] = find_matches(module, graphs[True])[0]
         if any(len(others) != len(matches) for others in by_mode.values()):
             raise Unfusable(f"{method} is another function in training mode")
         programs = {
-            mode: build_program(module, method, graphs[mode], by_mode[mode], inlined)
+            mode: build_program(module, graphs[mode], by_mode[mode], inlined, settings)
             for mode in by_mode
         }
         # A Sequential needs no probe, and may be a whole network that takes other inputs.
-        if getattr(original_class(module), method) is not nn.Sequential.forward:
+        code = [getattr(original_class(module), method)]
+        code += [original_class(child(module, path)).forward for path in inlined]
+        if any(function is not nn.Sequential.forward for function in code):
             for mode, program in programs.items():
                 try:
                     check_program(module, method, program, mode)

@@ -13,35 +13,48 @@ import sys
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from actfuse.fusing.layers import bare_copy, joined, methods_run_by, names_used_by, original_class
+from actfuse.fusing.layers import (
+    Setting,
+    Unfusable,
+    bare_copy,
+    joined,
+    methods_run_by,
+    names_used_by,
+    original_class,
+)
+from actfuse.fusing.watching import STORES, Settings, StandIn, Watcher, watch
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
-class Unfusable(Exception):
-    """Its text is the reason that the report gives."""
+class Trace(NamedTuple):
+    graphs: dict[bool, fx.Graph]  # in training mode (True) and in eval mode: one, if they agree
+    settings: tuple[Setting, ...]  # what they assume
+
+    @property
+    def has_modes(self) -> bool:
+        return self.graphs[True] is not self.graphs[False]
 
 
-def trace(module: nn.Module, method: str, inlined: Collection[str] = ()) -> dict[bool, fx.Graph]:
-    """The graph of `method` in training mode (True) and in eval mode (False): one, if they agree.
-
-    Children named in `inlined` are traced through; any other appears as a single call.
-    """
+def trace(module: nn.Module, method: str, inlined: Collection[str] = ()) -> Trace:
+    """Children named in `inlined` are traced through; any other appears as a single call."""
     graphs = {}
+    settings: Settings = {}
     for training in (False, True):
-        graph, other = (_trace(module, method, inlined, training, on) for on in (True, False))
+        tracers = (_Tracer(inlined, training, on, settings) for on in (True, False))
+        graph, other = (_trace(module, method, tracer) for tracer in tracers)
         if _outline(graph) != _outline(other):
             raise Unfusable(f"{method} depends on autocast or on whether gradients are recorded")
         graphs[training] = graph
     if _outline(graphs[True]) == _outline(graphs[False]):
         graphs[True] = graphs[False]
-    return graphs
+    return Trace(graphs, tuple(settings.values()))
 
 
 def arguments_of(module: nn.Module, method: str) -> tuple[str, ...]:
@@ -63,16 +76,14 @@ def _outline(graph: fx.Graph) -> list[tuple[Any, ...]]:
     return [(node.op, node.target, str(node.args), str(node.kwargs)) for node in graph.nodes]
 
 
-def _trace(
-    module: nn.Module, method: str, inlined: Collection[str], training: bool, ambient: bool
-) -> fx.Graph:
+def _trace(module: nn.Module, method: str, tracer: "_Tracer") -> fx.Graph:
     names = arguments_of(module, method)
-    tracer = _Tracer(inlined, training, ambient)
     inputs = [tracer.create_proxy("placeholder", name, (), {}) for name in names]
     twin = tracer.twin(module, "")
-    state, draws = tracer.state(), _RandomState()
+    state, draws = tracer.state(), RandomState()
+    autograd_nodes = torch.autograd._get_sequence_nr()
     try:
-        with _ambient(ambient):
+        with _ambient(tracer.ambient):
             tracer.graph.output(tracer.create_arg(getattr(twin, method)(*inputs)))
     except Unfusable:
         raise
@@ -85,7 +96,10 @@ def _trace(
     if drew:
         raise Unfusable(f"{method} draws random numbers of its own")
     if state != tracer.state() or tracer.leaked():
-        raise Unfusable(f"{method} stores values as it runs")
+        raise Unfusable(STORES)
+    # One whose forward is the identity, as in gradient reversal, leaves no other mark.
+    if autograd_nodes != torch.autograd._get_sequence_nr():
+        raise Unfusable(f"{method} has its own autograd function")
     for node in list(tracer.graph.nodes):
         if node.op == "get_attr" and not node.users:
             tracer.graph.erase_node(node)
@@ -94,6 +108,16 @@ def _trace(
 
 class _Proxy(fx.Proxy):
     """Plain proxies turn `x += y` into `x = x + y`, which the caller's tensor would notice."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "data":  # the way to prune or constrain a weight during forward
+            raise Unfusable("it uses a tensor's .data")
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("node", "tracer"):
+            raise Unfusable(STORES)
+        super().__setattr__(name, value)
 
     def _in_place(self, function: Any, other: Any) -> fx.Proxy:
         return self.tracer.create_proxy("call_function", function, (self, other), {})
@@ -112,8 +136,11 @@ class _Proxy(fx.Proxy):
 
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
-    def __init__(self, inlined: Collection[str], training: bool, ambient: bool) -> None:
+    def __init__(
+        self, inlined: Collection[str], training: bool, ambient: bool, settings: Settings
+    ) -> None:
         super().__init__(fx.Graph())
+        self.settings = settings
         self.inlined, self.training, self.ambient = inlined, training, ambient
         self.twins: list[nn.Module] = []
         self.values: list[weakref.ref[fx.Proxy]] = []
@@ -131,6 +158,11 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             return args[0]
         return super().create_proxy(kind, target, args, kwargs, **more)
 
+    def create_arg(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):  # one tensor would then serve every call and device
+            raise Unfusable("it uses a tensor that is neither an argument nor an attribute")
+        return super().create_arg(value)
+
     def twin(self, module: nn.Module, path: str) -> nn.Module:
         twin = bare_copy(module, self.training)
         for tensors in (twin._parameters, twin._buffers):
@@ -144,7 +176,9 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
                     arguments_of(part, "forward")
                 twin._modules[name] = self.twin(part, inner)
             elif part is not None:
-                twin._modules[name] = _Leaf(self, part, inner)
+                watcher = Watcher(inner, self.settings, self.create_proxy)
+                twin._modules[name] = StandIn(watcher, (), part)
+        watch(twin, Watcher(path, self.settings, self.create_proxy))
         self.twins.append(twin)
         return twin
 
@@ -170,28 +204,6 @@ def _contents(value: Any) -> Any:
     return value if isinstance(value, list | set) else (value,)
 
 
-class _Leaf:
-    """Stands for a child that is not traced through."""
-
-    def __init__(self, tracer: _Tracer, module: nn.Module, path: str) -> None:
-        self._tracer, self._module, self._path = tracer, module, path
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # for isinstance
-        return type(self._module)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> fx.Proxy:
-        return self._tracer.create_proxy("call_module", self._path, args, kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._module, name)
-        if isinstance(value, torch.Tensor):
-            return self._tracer.create_proxy("get_attr", joined(self._path, name), (), {})
-        if type(value) is not int:  # a width is part of the layer; anything else may change
-            raise Unfusable(f"it reads {self._path}.{name}")
-        return value
-
-
 def _ambient_flags() -> list[bool]:
     return [torch.is_grad_enabled(), *map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)]
 
@@ -210,7 +222,7 @@ def _ambient(on: bool) -> Iterator[None]:
             torch.set_autocast_enabled(device, enabled)
 
 
-class _RandomState:
+class RandomState:
     """The global generators, from which a branch such as LayerDrop would draw."""
 
     def __init__(self) -> None:

@@ -1,5 +1,6 @@
 """Runs twins of a module beside what would replace it. Nothing is fused on a trace's word alone."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +10,19 @@ from torch.utils._pytree import tree_flatten
 
 from actfuse import reference
 from actfuse.activations import get_activation
-from actfuse.fusing.layers import bare_copy, tensor_at
+from actfuse.fusing.layers import Unfusable, bare_copy, names_used_by, original_class, tensor_at
 from actfuse.fusing.program import Program
-from actfuse.fusing.tracing import Unfusable
+from actfuse.fusing.tracing import RandomState
 
 
 def _twin(module: nn.Module, training: bool, convert: Callable[[Tensor], Tensor]) -> Any:
     """Running it fires no hook and moves no running statistic of `module`."""
+    if isinstance(module, torch.jit.ScriptModule):  # a bare copy would write through to it
+        return copy.deepcopy(module).train(training)
     twin = bare_copy(module, training)
+    for name, value in vars(twin).items():
+        if isinstance(value, Tensor):
+            vars(twin)[name] = convert(value).clone()
     for name, tensor in twin._parameters.items():
         twin._parameters[name] = None if tensor is None else convert(tensor)
     for name, tensor in twin._buffers.items():
@@ -32,7 +38,11 @@ def _observe(function: Callable[..., Any], inputs: list[Tensor]) -> tuple[Any, l
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
         leaves = [tensor.clone().requires_grad_() for tensor in inputs]
         given = [leaf.clone() for leaf in leaves]
-        items, form = tree_flatten(function(*given))
+        draws = RandomState()
+        try:
+            items, form = tree_flatten(function(*given))
+        finally:
+            draws.restore()
         outputs = [item for item in items if isinstance(item, Tensor)]
         weighted = [out * _ramp(out) for out in outputs if out.requires_grad]
         total = torch.stack([term.sum().float() for term in weighted]).sum()
@@ -88,6 +98,9 @@ def same_linear_map(layer: nn.Module) -> bool:
 def check_program(module: nn.Module, method: str, program: Program, training: bool) -> None:
     """Raises `Unfusable` unless `program` repeats the method on a few rows, with its gradients."""
     weight, _ = program.mlps[0].first.tensors(module)
+    asks = {"isinstance", "is_tensor"}.intersection(names_used_by(original_class(module), method))
+    if weight.is_meta and asks:  # a trace gets the wrong answer, which only a probe would show
+        raise Unfusable(f"{method} checks types, and has no values to be tried on")
     if weight.is_meta or program.obstacle(module):  # no values, or it will not be fused
         return
 
