@@ -221,3 +221,11 @@ def test_definition_says_where_a_formula_fails(text, message):
 def test_a_formula_that_is_defined_nowhere_is_refused():
     with pytest.raises(ValueError, match="undefined for every x"):
         actfuse.define_activation("nowhere", "log(-1 - x^2)")
+
+
+def test_the_slope_of_a_quotient_with_a_huge_divisor(device):
+    x = torch.tensor([10.0, 50, 70, 80], device=device, requires_grad=True)
+    with warnings.catch_warnings(action="ignore", category=actfuse.FormulaWarning):  # e^x past 88
+        y = actfuse.bias_act(x, None, "x e^x / (1 + e^x + e^(a x))", param=x.new_ones(1))
+    (slope,) = torch.autograd.grad(y.sum(), x)
+    torch.testing.assert_close(slope, torch.full_like(x, 0.5), rtol=0, atol=2e-4)

@@ -25,6 +25,7 @@ _SMALLEST_NORMAL = 2.0**-126  # Triton would make a smaller literal, and all it 
 
 # For each function: its text in Triton, and in PyTorch.
 _TEMPLATES = {
+    "group": ("{}", "{}"),  # a product that sympy must not merge into another
     "exp": ("exp({})", "torch.exp({})"),
     "expm1": ("expm1({}, True)", "expm1({})"),
     "log": ("tl.log({})", "torch.log({})"),

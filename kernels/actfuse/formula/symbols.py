@@ -27,6 +27,9 @@ class Call(sympy.Function):
         name, args = name_of(self), self.args
         if name in ("where", "overflow"):
             return choose(name, args[0], args[1].diff(by), args[2].diff(by))
+        if name == "divisor":
+            relative = args[0].diff(by) / args[0]
+            return ZERO if relative == 0 else self * args[1] * call("group", relative)
         if name in ("min", "max"):
             return where(prefers_first(self), args[0].diff(by), args[1].diff(by))
         slopes = [(index, arg.diff(by)) for index, arg in enumerate(args)]
@@ -111,7 +114,10 @@ def rebuild(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
 
 
 def differentiate(expr: Expr, by: Expr) -> Expr:
-    return rebuild(expr.diff(by), _select_zero)
+    """The slope of 1 / u is kept as -(1 / u) (u' / u): 1 / u^2 would vanish long before it does."""
+    hidden = rebuild(expr, lambda p: call("divisor", *p.args) if p.is_Pow and p.exp < 0 else p)
+    slope = rebuild(hidden.diff(by), lambda p: sympy.Pow(*p.args) if name_of(p) == "divisor" else p)
+    return rebuild(slope, _select_zero)
 
 
 def _select_zero(expr: Expr) -> Expr:
