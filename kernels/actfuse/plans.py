@@ -147,7 +147,7 @@ def _hopper_tiles(widest: int, parts: int, learnable: bool) -> tuple[_Table, _Ta
         by_rows = [(128, 64 // live, 0, 8, 3), (64, 32 // parts, 0, 4, 3)]
     elif widest <= 192:
         whole = [(128, 64 // parts, 192, 8, 3), (64, 32, 192, 4, 3)]
-        by_rows = [(128, 32 // parts, 0, 8, 3), (64, 32 // live, 0, 4, 2)]
+        by_rows = [(128, 32 // parts, 0, 8, 3), (64, 32 // live, 0, 4, 1 + live)]
     else:
         whole, by_rows = [(128, 32 // parts, 192, 8, 3), (64, 32, 128, 4, 3)], []
     by_hidden = [(64, 128, 0, 8, 4), (64, 64, 0, 4, 3)]

@@ -112,14 +112,17 @@ def whole_backward_kernel(
                 store_tile(scaled_ptr, band, 0, rows, OUT, OUT, scaled0)
                 store_tile(scaled_ptr, band, OUT0, rows, OUT, OUT, scaled1)
             sum0, sum1 = sum0 + widen(kept0), sum1 + widen(kept1)
+        store_column_sums(db2_ptr, slot, 0, OUT, sum0)
+        store_column_sums(db2_ptr, slot, OUT0, OUT, sum1)
         tl.debug_barrier()
 
     x0 = load_tile(input_ptr, row, 0, rows, D, D, R, D0)
     x1 = load_tile(input_ptr, row, D0, rows, D, D, R, D1)
     dy0 = load_tile(scaled_ptr, row, 0, rows, OUT, OUT, R, OUT0)
     dy1 = load_tile(scaled_ptr, row, OUT0, rows, OUT, OUT, R, OUT1)
-    store_column_sums(db2_ptr, slot, 0, OUT, sum0 if PREPARE else widen(dy0))
-    store_column_sums(db2_ptr, slot, OUT0, OUT, sum1 if PREPARE else widen(dy1))
+    if not PREPARE:
+        store_column_sums(db2_ptr, slot, 0, OUT, widen(dy0))
+        store_column_sums(db2_ptr, slot, OUT0, OUT, widen(dy1))
     d0, d1 = tl.full((R, D0), 0.0, tl.float32), tl.full((R, D1), 0.0, tl.float32)
     for col in range(0, H, C):
         z, w0, w1 = project(x0, x1, w1_ptr, b1_ptr, col, D, H, C)
