@@ -107,6 +107,7 @@ def test_the_probe_changes_no_bit_of_a_run(phase, where, few_digits, tmp_path, m
     config = QUICK.replace(phase=phase, act="prelu", device=where, fused_act=where == "cuda")
     run_phase(config, tmp_path / "probed", dataset=few_digits)
     monkeypatch.setattr(Probe, "__init__", lambda *arguments: None)
+    monkeypatch.setattr(Probe, "peak_memory", lambda self: 0)
     monkeypatch.setattr(Probe, "measure", lambda *arguments: {})
     run_phase(config, tmp_path / "plain", dataset=few_digits)
 

@@ -220,7 +220,7 @@ class Loop:
             "host": f"{platform.platform(terse=True)}, CPU threads: {torch.get_num_threads()}",
             "train_seconds": self.seconds,
             "images_per_second": step.done * self.plan.batch_size / self.seconds,
-            "peak_memory_bytes": torch.cuda.max_memory_allocated(device) if on_gpu else None,
+            "peak_memory_bytes": self.probe.peak_memory() if on_gpu else None,
             "versions": {name: version(name) for name in ("torch", "triton", "timm")},
         }
 

@@ -37,6 +37,7 @@ _STYLE = {
     "axes.spines.right": False,
     "axes.linewidth": 0.6,
     "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
     "figure.labelsize": 8,
     "figure.constrained_layout.wspace": 0.05,
     "figure.constrained_layout.hspace": 0.04,

@@ -114,7 +114,7 @@ class _Composer:
         yield self._curves("accuracy-curves", figures.accuracy_curve, "Test accuracy (%)", caption)
         yield tables.convergence(self.results)
         blocks = {
-            self.results.name(c, without="dino"): {
+            self.results.name(c, without=["dino"]): {
                 act: self._pretrained(c, act) for act in self.results.acts
             }
             for c in self.trained.values()

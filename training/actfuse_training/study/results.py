@@ -3,7 +3,7 @@
 import csv
 import functools
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -105,10 +105,11 @@ class Results:
         self.test_images: int | None = next(filter(None, sizes), None)
         self.resolution = 100 / self.test_images if self.test_images else 0.0
 
-    def name(self, condition: Condition, *, without: str = "") -> str:
+    def name(self, condition: Condition, *, without: Sequence[str] = ()) -> str:
         """By the axes on which the study's conditions differ, or else by the model."""
-        axes = [axis for axis, levels in self.levels.items() if len(levels) > 1 and axis != without]
-        axes = axes or [axis for axis in ("arch", "depth") if axis != without]
+        varied = [axis for axis, levels in self.levels.items() if len(levels) > 1]
+        axes = [axis for axis in varied if axis not in without]
+        axes = axes or [axis for axis in ("arch", "depth") if axis not in without]
         return ", ".join(level_name(axis, getattr(condition, axis)) for axis in axes)
 
     def ended(self, condition: Condition, act: str) -> list[Outcome]:

@@ -72,9 +72,11 @@ def ranking(results: Results) -> Table:
 
 def effect_name(results: Results, axis: str, condition: Condition, control: Condition) -> str:
     if axis == "dino":
-        return results.name(condition, without=axis)
-    change = " vs ".join(level_name(axis, getattr(side, axis)) for side in (condition, control))
-    return f"{change} ({results.name(condition, without=axis)})"
+        return results.name(condition, without=[axis])
+    changed = [a for a in Condition._fields if getattr(condition, a) != getattr(control, a)]
+    sides = (", ".join(level_name(a, getattr(c, a)) for a in changed) for c in (condition, control))
+    rest = results.name(condition, without=changed)
+    return " vs ".join(sides) + (f" ({rest})" if rest else "")
 
 
 def effect(results: Results, axis: str) -> Table | None:
