@@ -95,6 +95,12 @@ def test_two_ranks_match_one_process(kind, quick_options, child_env, tmp_path):
         for ours, theirs in zip(read_metrics(two), read_metrics(one), strict=True):
             del ours["time"], theirs["time"]
             assert ours.pop("step_losses") == pytest.approx(theirs.pop("step_losses"), rel=1e-4)
+            assert ours.pop("stalled_layers") == theirs.pop("stalled_layers")
+            for layer, expected in zip(
+                ours.pop("saturation"), theirs.pop("saturation"), strict=True
+            ):
+                assert layer.pop("layer") == expected.pop("layer")
+                assert layer == pytest.approx(expected, rel=1e-3, abs=1e-3)
             assert ours == pytest.approx(theirs, rel=1e-3)
         states = [storage.load_tensors(path / CHECKPOINT)[0] for path in (two, one)]
         for name, expected in states[1].items():
