@@ -1,5 +1,7 @@
 """The step can be captured: a replay of one recorded step stands in for the whole run."""
 
+import weakref
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -159,6 +161,18 @@ def test_a_cuda_graph_replays_across_an_epoch_boundary(
         captured()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.cuda
+def test_a_dead_step_s_graph_is_freed_before_the_next_capture(quick, few_digits):
+    dead, step = (TrainingStep(quick.replace(device="cuda"), few_digits) for _ in range(2))
+    dead()
+    dead.cycle, alive = dead, weakref.ref(dead)  # as the traceback of a failure holds it
+    del dead
+    compute, seen = step.compute, []
+    step.compute = lambda: seen.append(alive()) or compute()
+    step()
+    assert seen and not any(seen)
 
 
 @pytest.mark.cuda

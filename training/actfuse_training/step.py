@@ -5,6 +5,7 @@ from device tensors alone, so a CUDA graph of it can be replayed for the whole r
 """
 
 import contextlib
+import gc
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -212,6 +213,8 @@ class TrainingStep:
             if self.compiled:
                 self._warm_up(1)
             return
+        # A dead step's graph must go now: collected during a capture, it would invalidate that.
+        gc.collect()
         # Warming up on the capture's own stream gives cuBLAS its workspace there beforehand.
         stream, current = torch.cuda.Stream(self.device), torch.cuda.current_stream(self.device)
         stream.wait_stream(current)
