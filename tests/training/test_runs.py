@@ -188,6 +188,15 @@ def test_a_run_is_replaced_only_when_asked(quick, run, tmp_path):
     assert len(read_metrics(folder)) == 1 and (folder / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "result.json"])
+def test_another_program_s_files_are_never_replaced(name, quick, run, tmp_path):
+    (theirs := tmp_path / name).write_text('{"version": 1}')
+    for options in ({}, {"overwrite": True}, {"resume": True}):
+        with pytest.raises(ValueError, match=f"{name} is not part of an actfuse run"):
+            run(quick, ".", **options)
+    assert theirs.read_text() == '{"version": 1}'
+
+
 def test_resuming_with_other_settings_names_them(quick, run, few_digits):
     run(quick)
     with pytest.raises(ValueError, match="--act was 'gelu', now 'relu'; --seed was 0, now 1"):

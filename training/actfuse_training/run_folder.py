@@ -1,5 +1,6 @@
 """A run's files, and the rules that keep them: one writer, and no overwriting unasked."""
 
+import contextlib
 import dataclasses
 import fcntl
 import itertools
@@ -101,12 +102,23 @@ class RunFolder:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ValueError(f"another process is using {self.path}") from None
-        if overwrite or not holds_run(self.path):
+        if not holds_run(self.path):
+            return False
+        self._require_ours()
+        if overwrite:
             return False
         if not resume:
             raise occupied(self.path)
         self._require_same(settings)
         return True
+
+    def _require_ours(self) -> None:
+        """Other programs use the same file names. A run's settings come first and go last."""
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+            if FINGERPRINT in json.loads((self.path / CONFIG).read_bytes()):
+                return
+        found = next(name for name in reversed(_FILES) if (self.path / name).exists())
+        raise ValueError(f"{self.path / found} is not part of an actfuse run: choose another --out")
 
     def _require_same(self, settings: Record) -> None:
         saved = storage.load_json(self.path / CONFIG)
