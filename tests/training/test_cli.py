@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 from actfuse_training.cli import main
 from actfuse_training.cli.shared import SETTINGS
@@ -56,6 +57,24 @@ def test_sigterm_saves_and_resume_needs_no_settings(quick_options, tmp_path, mon
     assert read_result(tmp_path / "[red]run")["steps"] == 6
 
 
+def test_a_run_inside_its_data_folder_is_no_class(tmp_path, capsys):
+    for name in ("blue", "red"):
+        (tmp_path / name).mkdir()
+        for number in range(3):
+            Image.new("RGB", (8, 8), name).save(tmp_path / name / f"{number}.png")
+    options = "--data . --preset tiny --img-size 8 --batch-size 4 --epochs 1 --device cpu"
+    assert main(["finetune", *options.split()]) == 0
+    assert main(["finetune", "--resume", "--device", "cpu", "--out", "runs/finetune"]) == 0
+    assert main(["evaluate", "runs/finetune", "--device", "cpu"]) == 0
+    assert '"test_images": 2' in capsys.readouterr().out
+    assert main(["finetune", "--data", "runs"]) == 2
+    assert "has no class folders" in capsys.readouterr().err
+
+
+def test_digits_get_their_preset_in_any_spelling():
+    assert RunConfig(data="Digits").preset_name == "tiny"
+
+
 def test_a_diverged_run_fails(quick_options, capsys):
     assert main(["finetune", *quick_options, "--act", "expm1_rational", "--lr", "3"]) == 1
     assert "Diverged at step" in capsys.readouterr().out
@@ -85,6 +104,7 @@ def test_a_diverged_run_fails(quick_options, capsys):
         ("pretrain --pretrained x", "--pretrained"),
         ("evaluate", "name one model"),
         ("evaluate .", "holds no model.safetensors"),
+        ("evaluate . --eval-images -1", "--eval-images is -1"),
         ("compare --batch-size -1", "--batch-size is -1"),
     ],
 )

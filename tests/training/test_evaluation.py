@@ -59,6 +59,8 @@ def test_classes_pair_by_name_on_other_data(quick, tmp_path):
                 Image.new("RGB", (8, 8), colour).save(folder / f"{number}.png")
     config = quick.replace(data=str(tmp_path / "all"), img_size=8, epochs=12)
     assert run_phase(config, tmp_path / "run")["test_accuracy"] == 100
+    with pytest.raises(ValueError, match="is one split of a set"):
+        evaluate(tmp_path / "run", data=str(tmp_path / "all" / "test"), device="cpu")
 
     shutil.copytree(tmp_path / "all", tmp_path / "some", ignore=shutil.ignore_patterns("blue"))
     scores = evaluate(tmp_path / "run", data=str(tmp_path / "some"), device="cpu")

@@ -143,8 +143,12 @@ class RunConfig:
         return self.replace(phase="pretrain", **defaults)
 
     @property
+    def on_digits(self) -> bool:
+        return self.data.lower() == "digits"
+
+    @property
     def preset_name(self) -> Preset:
-        return self.preset or ("tiny" if self.data == "digits" else "paper")
+        return self.preset or ("tiny" if self.on_digits else "paper")
 
     @property
     def recipe(self) -> Recipe:

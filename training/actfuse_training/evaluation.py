@@ -11,8 +11,9 @@ from torch import Tensor
 import actfuse
 from actfuse_models import Backbone, SavedModel
 from actfuse_training.augment import Normalise
-from actfuse_training.config import Precision
+from actfuse_training.config import Precision, RunConfig
 from actfuse_training.data import BatchSource, Dataset, Split, load_dataset
+from actfuse_training.data.folders import is_held_out_split
 from actfuse_training.distributed import World
 from actfuse_training.step import autocast, default_precision
 
@@ -132,10 +133,15 @@ def evaluate(
     eval_images: int | None = None,
 ) -> dict[str, Any]:
     """Rebuilds a run's model and scores it on the test split of `data`, by default its own."""
+    RunConfig(precision=precision, eval_images=eval_images)  # refuses what training would
     saved = SavedModel.read(path)
     notes = saved.notes
     if not {"data", "classes", "mean", "std", "input_scale"} <= notes.keys():
         raise ValueError(f"{saved.path} is not from a training run: it records no input scaling")
+    folder = Path(data or notes["data"]).expanduser().absolute()
+    if folder != Path(notes["data"]) and is_held_out_split(folder):
+        # As a set of its own it would be split again, and only a fifth of it scored.
+        raise ValueError(f"{folder} is one split of a set: give --data {folder.parent}")
     model = saved.build(fused=fused_act)
     dataset = load_dataset(data or notes["data"], img_size=saved.spec.img_size)
     if saved.spec.num_classes:

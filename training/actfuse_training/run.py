@@ -28,7 +28,7 @@ _PAPER_DIGITS_SIZE = 32  # the paper's models need more pixels than digits have
 
 
 def dataset_for(config: RunConfig) -> Dataset:
-    upscales = config.data == "digits" and config.preset_name == "paper"
+    upscales = config.on_digits and config.preset_name == "paper"
     img_size = config.img_size or (_PAPER_DIGITS_SIZE if upscales else None)
     return load_dataset(config.data, img_size=img_size)
 

@@ -34,15 +34,28 @@ def image_folder(root: Path, img_size: int | None) -> Source:
     return listing_source(root, _label(root, splits), img_size, "cifar")
 
 
+def is_held_out_split(path: Path) -> bool:
+    """Whether `path` is a validation or test folder beside a train folder."""
+    if not path.is_dir() or SPLIT_NAMES.get(path.name.lower(), "train") == "train":
+        return False
+    return any(SPLIT_NAMES.get(other.name.lower()) == "train" for other in path.parent.iterdir())
+
+
 def _composed(text: str) -> str:
     # macOS stores an accented letter as two characters, and other systems as one.
     return unicodedata.normalize("NFC", text)
+
+
+def _no_classes(folder: str) -> DataError:
+    return DataError(f"{folder} has no class folders: expected images in {folder}/<class>/")
 
 
 def _classes(folders: list[str], scanner: Scanner, *, allow_empty: bool = False) -> Classes:
     classes: Classes = {}
     for folder in folders:
         images = scanner.images(folder)
+        if not images and any(Path(folder).rglob("*.safetensors")):
+            continue  # `--data .` puts runs/ beside the classes
         if not images and not allow_empty:
             raise DataError(f"the class folder {folder} has no images")
         # A name that is not valid UTF-8 keeps its bytes as escapes, so that it can be printed.
@@ -70,7 +83,7 @@ def _scan(root: str, scanner: Scanner) -> dict[str, Classes]:
     """The classes of each labelled split. Data without split folders is all `train`."""
     folders, loose = scanner.children(root)
     if not folders:
-        raise DataError(f"{root} has no class folders: expected images in {root}/<class>/")
+        raise _no_classes(root)
     if loose:
         note(f"skipped {len(loose)} image(s) outside any class folder: {loose[0]}")
     named = [folder for folder in folders if os.path.basename(folder).lower() in SPLIT_NAMES]
@@ -79,7 +92,9 @@ def _scan(root: str, scanner: Scanner) -> dict[str, Classes]:
     # `train` beside `bus` and `car`, with images directly in it, is a class.
     if not named or (len(named) == 1 and others and not inside[named[0]][0]):
         _refuse_splits_as_classes(folders)
-        return {"train": _classes(folders, scanner)}
+        if not (classes := _classes(folders, scanner)):
+            raise _no_classes(root)
+        return {"train": classes}
 
     places: dict[str, str] = {}
     for folder in named:
@@ -98,7 +113,7 @@ def _scan(root: str, scanner: Scanner) -> dict[str, Classes]:
         if any(classes.values()):
             splits[split] = classes
         elif split == "train":
-            raise DataError(f"{folder} has no class folders: expected images in {folder}/<class>/")
+            raise _no_classes(folder)
         else:
             note(f"skipped {folder}: it has no images in class folders")
     for folder in others:
