@@ -139,15 +139,19 @@ def _portable_tiles(widest: int, parts: int) -> tuple[_Table, _Table]:
     return forward, {"whole": [(by_rows, by_hidden)], "epilogue": [(product,)]}
 
 
-def _hopper_tiles(widest: int, parts: int, learnable: bool) -> tuple[_Table, _Table]:
+def _hopper_tiles(layer: Layer, widest: int, parts: int) -> tuple[_Table, _Table]:
     """Of each two, the first fills a multiprocessor alone and the second suits few rows."""
-    live = 2 if learnable else parts  # a parameter's gradient takes registers as a gate does
+    # In backward a gate, a parameter's gradient and LayerNorm each take registers. One of them
+    # makes the larger tiles spill with some activation, and two of them the next size too.
+    learnable = get_activation(layer.act).param_init is not None
+    burdens = 2 * layer.gated + learnable + layer.normed
+    large, next_size = (64 if burdens < 1 else 32), (32 if burdens < 2 else 16)
     if widest <= 96:
         whole = [(128, 64 // parts, 96, 8, 3), (64, 64 // parts, 96, 4, 3)]
-        by_rows = [(128, 64 // live, 0, 8, 3), (64, 32 // parts, 0, 4, 3)]
+        by_rows = [(128, large, 0, 8, 3), (64, 32 // parts, 0, 4, 3)]
     elif widest <= 192:
         whole = [(128, 64 // parts, 192, 8, 3), (64, 32, 192, 4, 3)]
-        by_rows = [(128, 32 // parts, 0, 8, 3), (64, 32 // live, 0, 4, 1 + live)]
+        by_rows = [(128, next_size, 0, 8, 3), (64, 16, 0, 4, 3) if burdens else (64, 32, 0, 4, 2)]
     else:
         whole, by_rows = [(128, 32 // parts, 192, 8, 3), (64, 32, 128, 4, 3)], []
     by_hidden = [(64, 128, 0, 8, 4), (64, 64, 0, 4, 3)]
@@ -174,8 +178,7 @@ def candidates(layer: Layer, arch: int) -> tuple[list[Step], list[Step]]:
     if layer.dtype == torch.float32:
         forward, backward = _fp32_tiles()
     elif arch == 90:
-        learnable = get_activation(layer.act).param_init is not None
-        forward, backward = _hopper_tiles(widest, parts, learnable)
+        forward, backward = _hopper_tiles(layer, widest, parts)
     else:
         forward, backward = _portable_tiles(widest, parts)
     return steps(forward_paths(layer), forward), steps(backward_paths(layer), backward)

@@ -58,7 +58,7 @@ def study_plans(archs, act="gelu", **flags):
     return [(a.width, plan) for a in layers for arch in archs for plan in candidate_plans(a, arch)]
 
 
-@pytest.mark.parametrize(("width", "plan"), study_plans([90, 80]))
+@pytest.mark.parametrize(("width", "plan"), study_plans([90, 80], normed=True))
 def test_every_candidates_tiles(device, width, plan):
     shape = {"lead": (3, 47), "width": width, "hidden": 72}
     check("norm_mlp", make("norm_mlp", device, torch.float16, **shape, scaled=False), plan)
@@ -76,7 +76,7 @@ def test_every_candidates_tiles(device, width, plan):
             ("norm_mlp", torch.float32, {"scaled": False}),
             ("norm_mlp", torch.float32, {"scaled": True, "act": "swish_beta"}),
         ]
-        for case in study_plans([90], **options)
+        for case in study_plans([90], normed=op == "norm_mlp", **options)
     ],
     ids=str,
 )
