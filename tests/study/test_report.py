@@ -86,7 +86,7 @@ def test_the_report_shows_everything_and_keeps_text_as_text(own_copy, formula, c
     assert all(link.startswith(("#", "data:image/svg+xml;base64,")) for link in links)
     pictures = [base64.b64decode(link.split(",")[1]) for link in links if link[0] != "#"]
     assert all(ElementTree.fromstring(svg).tag.endswith("svg") for svg in pictures)
-    assert len(pictures) == len(list(own_copy.glob("figures/*.pdf"))) == 10
+    assert len(pictures) == len(list(own_copy.glob("figures/*.pdf"))) == 11
 
 
 def test_a_study_ends_with_its_report_even_if_every_run_diverged(quick_options, tmp_path, capsys):

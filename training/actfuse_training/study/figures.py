@@ -97,12 +97,13 @@ def curves(
     """The mean over seeds, in a band from the least to the greatest."""
     figure, axes = panels(len(blocks), 2.1 if len(blocks) < 5 else 1.6, sharex=True)
     for ax, (title, block) in zip(axes, blocks.items(), strict=True):
+        alpha = min(0.15, 0.5 / max(1, len(block)))  # many bands would hide the lines
         for act, phases in block.items():
             if phases:
                 x, y = curve(phases[0])[0], np.array([curve(phase)[1] for phase in phases])
                 marker = "o" if len(x) <= _MARKED_UP_TO else None
                 ax.plot(x, y.mean(0), marker=marker, markersize=3, **palette.line(act))
-                ax.fill_between(x, y.min(0), y.max(0), color=palette.colour(act), alpha=0.13, lw=0)
+                ax.fill_between(x, y.min(0), y.max(0), color=palette.colour(act), alpha=alpha, lw=0)
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         ax.grid()
         _title(ax, title, len(blocks))
@@ -145,7 +146,7 @@ def saturation_map(
     maps = {key: _probed(results, condition, key) for key in _PROBED}
     acts = list(maps["flat"])
     layers, epochs = maps["flat"][acts[0]].shape
-    band = min(0.6, max(0.28, 0.05 * layers))
+    band = min(0.6, max(0.3, 0.06 * layers))
     figure, axes = panels(len(maps), 0.7 + band * len(acts), columns=len(maps), sharey=True)
     for ax, (key, by_act) in zip(axes, maps.items(), strict=True):
         values, scale = np.concatenate(list(by_act.values())), scales[key]
@@ -165,7 +166,8 @@ def saturation_map(
         bar = figure.colorbar(image, location="top", aspect=16, shrink=0.9, label=_PROBED[key])
         bar.minorticks_off()
     numbered = sorted({1, layers})
-    places = [row + (layer - 0.5) / layers for row in range(len(acts)) for layer in numbered]
+    within = np.clip((np.array(numbered) - 0.5) / layers, 0.22, 0.78)  # clear of the next band's
+    places = [row + offset for row in range(len(acts)) for offset in within]
     right = axes[-1].secondary_yaxis("right", ylabel="MLP layer")
     right.set_yticks(places, [str(layer) for layer in numbered] * len(acts), fontsize=6)
     right.tick_params(length=0)

@@ -101,6 +101,24 @@ class _Composer:
         figure = figures.curves(blocks, self.palette, curve, label)
         return self.picture(name, figure, f"{caption} {_BANDS}")
 
+    def _loss_gaps(self) -> Picture | None:
+        """Paired runs share their batches, whose noise hides small gaps in the plain curves."""
+        results = self.results
+        blocks: dict[str, dict[str, list[Phase]]] = {}
+        for title, condition in self.trained.items():
+            baseline = results.completed(condition, results.baseline)
+            for act in results.acts:
+                for seed, phase in results.completed(condition, act).items():
+                    if seed in baseline:
+                        gap = Phase({}, [{"step_losses": phase.losses - baseline[seed].losses}])
+                        blocks.setdefault(title, {}).setdefault(act, []).append(gap)
+        if all(len(block) < 2 for block in blocks.values()):
+            return None
+        label = f"Loss less that of {self.palette.label(results.baseline)}"
+        figure = figures.curves(blocks, self.palette, figures.loss_curve, label)
+        caption = f"The same, less the loss of {results.baseline} on the same seed and batches."
+        return self.picture("loss-differences", figure, f"{caption} {_BANDS}")
+
     def _pretrained(self, condition: Condition, act: str) -> list[Phase]:
         phases = [outcome.dino for outcome in self.results.ended(condition, act)]
         return [phase for phase in phases if phase and phase.result["status"] == "completed"]
@@ -110,6 +128,7 @@ class _Composer:
             return
         smoothing = "averaged over a window of 5% of the run."
         yield self._curves("loss", figures.loss_curve, "Training loss", f"Loss, {smoothing}")
+        yield self._loss_gaps()
         caption = "Test accuracy after each epoch."
         yield self._curves("accuracy-curves", figures.accuracy_curve, "Test accuracy (%)", caption)
         yield tables.convergence(self.results)
@@ -169,7 +188,7 @@ def _finding(results: Results, condition: Condition) -> str:
     groups: dict[str, list[str]] = {}
     for act, e in results.against_baseline(condition).items():
         groups.setdefault(e.verdict(), []).append(act)
-    verdicts = "; ".join(f"{', '.join(acts)} ({verdict})" for verdict, acts in groups.items())
+    verdicts = "; ".join(f"{verdict} for {', '.join(acts)}" for verdict, acts in groups.items())
     against = f" Against {results.baseline}: {verdicts}." if verdicts else ""
     return f"{best} ranks first, at {mean:.2f}%.{against}"
 

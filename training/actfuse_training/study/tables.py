@@ -104,6 +104,7 @@ def effect(results: Results, axis: str) -> Table | None:
         title, sides = "Gain from DINO", ["k-NN", "scratch", "DINO"]
         note += " Both sides fine-tune equally long, so DINO's steps are extra."
         note += " k-NN is the accuracy of DINO's features before fine-tuning."
+        note += " The mean of all is a test of its own."
     columns = ["activation", "seeds", *sides, "difference", "p", "verdict"]
     align = "l" + "r" * (len(columns) - 2) + "l"
     return Table(title, note, columns, align, sections) if sections else None
