@@ -85,7 +85,8 @@ def whole_backward_kernel(
     rows = tl.minimum(rows, row + R)
     if PREPARE:
         sum0, sum1 = tl.full((BAND, OUT0), 0.0, tl.float32), tl.full((BAND, OUT1), 0.0, tl.float32)
-        for band in tl.range(row, rows, BAND, num_stages=1):
+        # Addresses hoisted out of these loops would hold registers that the products need.
+        for band in tl.range(row, rows, BAND, num_stages=1, disable_licm=True):
             kept0, scaled0 = load_output_gradient(
                 dy_ptr, scale_ptr, keep_ptr, band, 0, rows, per_sample, OUT, BAND, OUT0
             )
@@ -124,7 +125,7 @@ def whole_backward_kernel(
         store_column_sums(db2_ptr, slot, 0, OUT, widen(dy0))
         store_column_sums(db2_ptr, slot, OUT0, OUT, widen(dy1))
     d0, d1 = tl.full((R, D0), 0.0, tl.float32), tl.full((R, D1), 0.0, tl.float32)
-    for col in range(0, H, C):
+    for col in tl.range(0, H, C, disable_licm=True):
         z, w0, w1 = project(x0, x1, w1_ptr, b1_ptr, col, D, H, C)
         up = z
         if GATED:
