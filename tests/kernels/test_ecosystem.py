@@ -110,6 +110,15 @@ def test_fused_mlp_trades_weights_with_timm(device, act, layer):
         fused.residual(x, torch.nn.RMSNorm(24))
 
 
+def test_the_interpreter_that_cannot_loop_is_named(monkeypatch):
+    if actfuse.backend("cpu") == "eager":
+        pytest.skip("needs Triton's interpreter")
+    monkeypatch.setattr("triton.__version__", "3.6.0")
+    monkeypatch.setattr("numpy.__version__", "2.4.1")
+    with pytest.raises(ValueError, match=r"numpy<2\.4"):
+        actfuse.bias_act(torch.ones(2), None, "gelu")
+
+
 def test_import_is_light_and_the_cpu_takes_the_reference(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     script = """

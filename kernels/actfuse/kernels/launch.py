@@ -133,6 +133,14 @@ def _lean_interpreter() -> Iterator[None]:
     import numpy
     from triton.runtime.interpreter import interpreter_builder as builder
 
+    if (
+        triton.__version__.startswith("3.6.")
+        and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0"
+    ):
+        raise ValueError(
+            f"Triton 3.6's interpreter cannot run loops under NumPy {numpy.__version__}: "
+            "install 'numpy<2.4', or torch 2.14 with its Triton"
+        )
     options = builder.options
     builder.options = dataclasses.replace(options, sanitize_overflow=options.debug)
     try:
