@@ -91,6 +91,7 @@ def test_a_study_grows_without_redoing_a_run(own_copy, run_study, quick_options)
         ("--epochs 3", "--epochs was 2, now 3"),
         ("--max-steps 3", "--max-steps was not set, now 3"),
         ("--pretrain-epochs 2", "--pretrain-epochs was 1, now 2"),
+        ("--pretrain-lr 0.5", "--pretrain-lr was"),
         ("--fused-act", "--fused-act was False, now True"),
         ("--precision bf16", "--precision was 'fp32', now 'bf16'"),
         ("--data digits", "the data has changed"),
@@ -136,6 +137,29 @@ def test_folders_that_are_not_free_are_refused(own_copy, run_study, capsys, tmp_
     assert "holds runs, but no study.json" in capsys.readouterr().err
     assert run_study(tmp_path / "new", "--augment", "none") == 2
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("name", ["results.csv", "report.html", "figures/loss.pdf"])
+def test_a_new_study_never_writes_over_other_files(name, run_study, tmp_path, capsys):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    assert run_study(tmp_path, "--act", "gelu", "--max-steps", 1) == 2
+    assert f"would write over {tmp_path / name.split('/')[0]}" in capsys.readouterr().err
+    assert not (tmp_path / grid.STUDY).exists()
+
+
+def test_dino_can_join_a_study_with_settings_of_its_own():
+    saved, *_ = grid.define(grid.Request(settings={"device": "cpu"}, axes={"dino": [False]}), None)
+
+    def extended(**pretraining):
+        request = grid.Request(
+            settings={"device": "cpu"}, pretraining=pretraining, axes={"dino": [True]}
+        )
+        return grid.define(request, saved)[0]
+
+    assert extended(epochs=9).pretraining == saved.pretraining | {"epochs": 9}
+    with pytest.raises(ValueError, match="--pretrain-lr is 0"):
+        extended(lr=0)
 
 
 def test_a_stopped_study_continues_after_a_move(

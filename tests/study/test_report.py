@@ -1,5 +1,6 @@
 import base64
 import csv
+import dataclasses
 import json
 import shlex
 from html.parser import HTMLParser
@@ -65,6 +66,26 @@ def test_the_tables_hold_the_paired_statistics(own_copy, formula):
     assert cells(tables.ranking(Results(own_copy, formula)))["from scratch"][1][-1] == "worse"
 
 
+def test_an_effects_means_are_of_the_paired_seeds(own_copy):
+    results = set_accuracies(own_copy, [50, 60, 55, 61, 70, 80, 75, 79])
+    (own_copy / results.outcomes[5].folder / "result.json").unlink()
+    gelu = tables.effect(Results(own_copy), "dino").sections[0][1][0]
+    assert [gelu[1], *gelu[3:6]] == ["1", "50.00", "60.00", "+10.00"]
+
+
+def test_each_architecture_is_compared_with_its_own_default_depth(finished, monkeypatch):
+    study, ended = Study.read(finished), Results(finished).outcomes[0]
+    axes = study.axes | {"arch": ["vit", "cait"], "depth": [None, 4], "dino": [False]}
+    study = dataclasses.replace(study, axes=axes, default_depths={"vit": 2, "cait": 1})
+    monkeypatch.setattr(Study, "read", lambda path: study)
+    monkeypatch.setattr(
+        "actfuse_training.study.results._read",
+        lambda study, path, cell: dataclasses.replace(ended, cell=cell),
+    )
+    pairs = [(c.arch, c.depth, to.depth) for c, to, _ in Results(finished).effects("depth")]
+    assert pairs == [("vit", 4, 2), ("cait", 4, 1)]
+
+
 def test_the_report_shows_everything_and_keeps_text_as_text(own_copy, formula, capsys):
     set_accuracies(own_copy, [50, 60, 99, None, 70, 80, None, None])
     assert main(["report", str(own_copy)]) == 0
@@ -97,13 +118,18 @@ def test_a_study_ends_with_its_report_even_if_every_run_diverged(quick_options, 
 
 
 def test_the_reports_command_defines_the_same_study(
-    finished, data_file, run_study, tmp_path, monkeypatch
+    finished, formula, data_file, run_study, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(data_file.parent)
     monkeypatch.setattr("actfuse_training.study.running.run_jobs", lambda *arguments: None)
     words = shlex.split(report.command(Study.read(finished)).replace("\\\n", ""))
     assert run_study(tmp_path, *words[2:]) == 0
     assert Study.read(tmp_path) == Study.read(finished)
+
+    assert run_study(tmp_path, "--depth", 3, "--baseline", formula) == 0
+    for line in report.command(Study.read(tmp_path)).replace("\\\n", "").splitlines():
+        assert run_study("unused", *shlex.split(line)[2:]) == 0
+    assert Study.read(data_file.parent / "runs/again") == Study.read(tmp_path)
 
 
 def test_runs_on_other_hardware_are_pointed_out(own_copy):
@@ -161,6 +187,7 @@ def test_activations_lists_and_plots(tmp_path, capsys):
     plot = tmp_path / "plot.svg"
     assert main(["activations", "mish", "--act", "log(x)", "--plot", str(plot)]) == 0
     assert "not finite" in capsys.readouterr().out
+    assert not properties("1 / x").defined
     drawn = plot.read_text("utf-8")
     assert "log(x)" in drawn and "derivative" in drawn
     for options in (["--plot", str(plot)], ["--plot", "plot.txt"], ["--reach", "0"], ["gleu"]):

@@ -146,8 +146,8 @@ def report(
         raise ValueError("name one study: actfuse report STUDY_FOLDER")
 
     from actfuse_training.study import tables
-    from actfuse_training.study.grid import resume_command
-    from actfuse_training.study.report import CSV, PAGE, mixtures, tally, write_report
+    from actfuse_training.study.grid import CSV, PAGE, resume_command
+    from actfuse_training.study.report import mixtures, tally, write_report
 
     results = write_report(path, baseline)
     for table in (tables.ranking(results), tables.incidents(results)):

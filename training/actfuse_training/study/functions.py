@@ -33,7 +33,8 @@ class Properties:
 
 def sample(act: str, reach: float, points: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """x, the value and the derivative, in float64."""
-    x = torch.linspace(-reach, reach, points, dtype=torch.float64)
+    half = points // 2  # linspace would step just past a pole at 0 or 1
+    x = torch.arange(-half, half + 1, dtype=torch.float64) * reach / half
     value, slope = value_and_slope(act, x)
     return x.numpy(), value.numpy(), slope.numpy()
 

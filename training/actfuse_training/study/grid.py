@@ -25,6 +25,7 @@ from actfuse_training.step import default_precision
 
 STUDY = "study.json"
 RUNS = "runs"
+CSV, PAGE, FIGURES = "results.csv", "report.html", "figures"
 MAX_RUNS = 10_000
 
 Axes = dict[str, list[Any]]
@@ -169,6 +170,9 @@ def saved_study(path: Path) -> Study | None:
         return Study.read(path)
     if holds_run(path) or (path / RUNS).exists():
         raise ValueError(f"{path} holds runs, but no {STUDY}: choose another --out")
+    for name in (CSV, PAGE, FIGURES):
+        if (path / name).exists():
+            raise ValueError(f"a new study would write over {path / name}: choose another --out")
     return None
 
 
@@ -184,7 +188,8 @@ def _checked(axes: Axes) -> Axes:
 def _changes(saved: Study, request: Request) -> Iterator[str]:
     for prefix, old, new in (
         ("", saved.settings, request.settings),
-        ("pretrain_", saved.pretraining, request.pretraining),
+        # DINO's settings are free until the study has DINO.
+        ("pretrain_", saved.pretraining, request.pretraining if any(saved.axes["dino"]) else {}),
     ):
         for name, value in new.items():
             if name not in (*EXECUTION, "data") and old.get(name) != value:
@@ -223,6 +228,8 @@ def _filled_in(config: RunConfig, dataset: Dataset) -> Record:
 
 def _pretraining(config: RunConfig, given: Mapping[str, Any]) -> Record:
     """DINO takes the length that fine-tuning was given, but never its learning rate."""
+    if not 0 < given.get("lr", 1) < math.inf:
+        raise ValueError(f"--pretrain-lr is {given['lr']}, but must be a positive number")
     dino = config.for_pretraining().replace(**{"lr": None, **given})
     epochs = dino.epochs or dino.recipe.epochs
     return {"epochs": epochs, "max_steps": dino.max_steps, "lr": dino.peak_lr}
@@ -268,7 +275,9 @@ def define(request: Request, saved: Study | None) -> tuple[Study, list[Cell], Da
             default_depths[arch] = model.spec.depth
     study = Study(
         settings=_filled_in(config, dataset),
-        pretraining=saved.pretraining if saved else _pretraining(config, request.pretraining),
+        pretraining=_pretraining(
+            config, (saved.pretraining if saved else {}) | request.pretraining
+        ),
         axes=axes,
         default_depths=default_depths,
         baseline=baseline,

@@ -15,13 +15,9 @@ from actfuse_models import storage
 from actfuse_training.config import RunConfig, option
 from actfuse_training.study import figures, tables
 from actfuse_training.study.drawing import Palette, draw_functions, styled
-from actfuse_training.study.grid import Condition, Study
+from actfuse_training.study.grid import CSV, FIGURES, PAGE, Condition, Study
 from actfuse_training.study.results import Phase, Results, as_csv, level_name
 from actfuse_training.study.tables import Table
-
-CSV = "results.csv"
-PAGE = "report.html"
-FIGURES = "figures"
 
 _LINE_LENGTH = 96
 _MARKS = "Bars are 95% t intervals and ticks are single seeds."
@@ -202,12 +198,21 @@ def command(study: Study) -> str:
         pairs += [(f"pretrain_{name}", value) for name, value in study.pretraining.items()]
     for name, levels in study.axes.items():
         if name not in ("seed", "dino") and (name == "act" or levels != [getattr(RunConfig, name)]):
-            pairs += [(name, level) for level in levels]
+            pairs += [(name, level) for level in levels if None not in levels]
     seeds = study.axes["seed"]
     pairs += [("seed", min(seeds) or None), ("seeds", max(seeds) - min(seeds) + 1)]
     pairs += [
         ("no_dino" if d else "no_scratch", True) for d in {False, True} - {*study.axes["dino"]}
     ]
+    commands = [[*pairs, ("baseline", study.baseline)]]
+    # No value of --depth means "the preset's", so depths beside that one take a second command.
+    if None in study.axes["depth"] and any(study.axes["depth"]):
+        out = ("out", "runs/again")
+        commands = [[*commands[0], out], [out, *(("depth", d) for d in study.axes["depth"])]]
+    return "\n".join(map(_spelled, commands))
+
+
+def _spelled(pairs: Iterable[tuple[str, object]]) -> str:
     lines = ["actfuse study"]
     for name, value in pairs:
         if value is not None:

@@ -167,8 +167,10 @@ class Results:
                 yield condition, control, holm(family)
 
     def _control(self, condition: Condition, axis: str, first: Any) -> Condition:
-        control = condition._replace(**{axis: first})
         defaults = self.study.default_depths
+        if axis == "depth":  # the first may be the preset's, which varies with the architecture
+            first = self.study.axes["depth"][0] or defaults[condition.arch]
+        control = condition._replace(**{axis: first})
         # Architectures at their own depths are a fair pair, though those depths differ.
         at_own_depth = condition.depth == defaults.get(condition.arch)
         if axis == "arch" and at_own_depth and control not in self.conditions:

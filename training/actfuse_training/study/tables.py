@@ -8,7 +8,7 @@ import numpy as np
 
 from actfuse_training.study.functions import REACH, properties
 from actfuse_training.study.grid import Condition
-from actfuse_training.study.results import Phase, Results, level_name
+from actfuse_training.study.results import Phase, Results, accuracy, level_name
 from actfuse_training.study.statistics import Estimate, holm
 
 ABSENT = "\N{EN DASH}"
@@ -85,11 +85,13 @@ def effect(results: Results, axis: str) -> Table | None:
     for condition, control, family in results.effects(axis):
         rows = []
         for act, e in family.items():
-            sides = [
-                _mean(results.by_seed(side, act).values(), ".2f") for side in (control, condition)
-            ]
+            # Of the paired seeds alone, or the two means would not give their difference.
+            runs = [results.completed(side, act) for side in (control, condition)]
+            seeds = runs[0].keys() & runs[1].keys()
+            sides = [_mean((accuracy(side[seed]) for seed in seeds), ".2f") for side in runs]
             if axis == "dino":
-                ran = [o.dino.result for o in results.ended(condition, act) if o.dino]
+                paired = [o for o in results.ended(condition, act) if o.cell.seed in seeds]
+                ran = [o.dino.result for o in paired if o.dino]
                 sides.insert(0, _mean((result.get("knn_accuracy") for result in ran), ".2f"))
             rows.append([act, _seeds(e), *sides, *_test(e)])
         if axis == "dino" and len(family) > 1:
