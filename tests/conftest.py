@@ -9,6 +9,9 @@ from hypothesis import settings
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 INTERPRETED = os.environ["TRITON_INTERPRET"] == "1"
 
+if paths := os.environ.get("PYTHONPATH"):  # a bare checkout's, for subprocesses in other folders
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

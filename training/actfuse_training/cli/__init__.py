@@ -5,6 +5,7 @@ interpreter can still be switched on. To add a command, write its function and l
 """
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 import typer
@@ -47,6 +48,7 @@ def _explain(error: Exception) -> str | None:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         return app(list(arguments) or ["--help"], prog_name="actfuse", standalone_mode=False) or 0
     except Exception as error:
