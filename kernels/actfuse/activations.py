@@ -141,7 +141,17 @@ def softplus(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     return maximum(z, 0.0) + log1p_unit(e, PRECISE), slope, 0.0
 
 
-@_activation(lambda z, a: F.gelu(z))
+def _gelu(z: Tensor, a: None) -> Tensor:
+    y = F.gelu(z)
+    if z.device.type == "cpu":
+        # With AVX-512, oneDNN overflows from half the largest float on, where GELU(z) is z. Only
+        # the value is wrong, so it is corrected out of autograd's sight, which then saves no mask.
+        value = y.detach()
+        value.copy_(torch.where(value.isinf(), z.detach(), value))
+    return y
+
+
+@_activation(_gelu)
 def gelu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "Slopes":
     # z Phi(z), with derivative Phi(z) + z phi(z). The constant is log2 of 1 / sqrt(2 pi).
     tail = normal_tail(tl.abs(z), PRECISE)

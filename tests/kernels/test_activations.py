@@ -98,6 +98,20 @@ def test_reference_is_finite_wherever_the_truth_is(act, dtype):
         assert found[truth.abs() > 1.1 * torch.finfo(dtype).max].isinf().all()
 
 
+def test_gelu_reference_survives_the_overflow_of_onednn_with_avx512(monkeypatch):
+    real = torch.nn.functional.gelu
+
+    def overflowing(z):
+        y = real(z)
+        y.detach()[z > torch.finfo(z.dtype).max / 2] = torch.inf
+        return y
+
+    monkeypatch.setattr(torch.nn.functional, "gelu", overflowing)
+    x = torch.tensor([2e38, -2e38, torch.inf])
+    value, slope = value_and_slope(reference.bias_act, x, "gelu")
+    assert value.tolist() == [x[0], 0, torch.inf] and slope[:2].tolist() == [1, 0]
+
+
 @pytest.mark.parametrize("act", EXACT)
 def test_nan_passes_and_kinks_have_pytorchs_slope(device, act):
     x = torch.tensor([torch.nan, 0.0, -0.0], device=device)
