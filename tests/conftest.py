@@ -20,7 +20,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("slow", False):
+        pytest.skip("slow: run with --slow, or `make test-all`")
     if item.get_closest_marker("cuda"):
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
