@@ -1,27 +1,37 @@
-"""ViT, CaiT and Swin as subclasses of timm's, behind the one interface that training uses."""
+"""ViT, CaiT and Swin as subclasses of timm's.
 
+Calling a model runs timm's own forward pass, so timm's options, hooks and adapters work as they do
+there. Training calls `features` or `logits`, which compute the same for a model as `create_model`
+builds it, in pieces that compile separately and with stochastic depth as an argument.
+"""
+
+import dataclasses
 import operator
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import MappingProxyType
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from timm.layers import PatchEmbed, resample_abs_pos_embed
-from timm.models import cait, swin_transformer, vision_transformer
+from timm.models import cait, checkpoint_seq, swin_transformer, vision_transformer
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-if TYPE_CHECKING:
-    from actfuse_models.factory import ModelSpec
+from actfuse_models.spec import ModelSpec
 
-# run(function, *args) calls the function. A model hands each of its regions (stem, block, pooling)
-# to it, so one compiled `run` compiles a block once for all the blocks of that shape.
+# run(function, *args) calls the function. A model passes each of its pieces (stem, block, pooling)
+# through it, so a compiled `run` compiles a block once for all the blocks of that shape.
 Run = Callable[..., Any]
 
 
 class Backbone(nn.Module):
-    """What the three architectures have in common."""
+    """What the architectures have in common."""
 
-    spec: "ModelSpec"
+    build_timm: ClassVar[Callable[..., nn.Module]]  # timm's own class
+    spec: ModelSpec
+    notes: Mapping[str, Any] = MappingProxyType({})  # from `load_model`, for `save_model` to keep
     num_features: int
     keep_probs: Tensor  # (blocks with stochastic depth,)
 
@@ -31,15 +41,25 @@ class Backbone(nn.Module):
         """Pooled features, (batch, num_features). `keep` comes from `keep_from`."""
         raise NotImplementedError
 
+    def logits(
+        self, images: Tensor, keep: Tensor | None = None, run: Run = operator.call
+    ) -> Tensor:
+        """The classifier applied to `features`. Without a classifier, the features themselves."""
+        return self.classifier(self.features(images, keep, run))
+
     @property
     def classifier(self) -> nn.Module:
         return self.get_submodule("head")
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.classifier(self.features(images))
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        """timm's method. The old classifier's class names no longer apply."""
+        super().reset_classifier(num_classes, global_pool)  # type: ignore[misc]
+        self.spec = dataclasses.replace(self.spec, num_classes=num_classes)
+        self.notes = {name: note for name, note in self.notes.items() if name != "classes"}
 
     @property
     def draws_per_image(self) -> int:
+        """The uniform random numbers that stochastic depth needs: one for each branch."""
         return 2 * len(self.keep_probs)
 
     def keep_from(self, uniforms: Tensor) -> Tensor:
@@ -47,7 +67,7 @@ class Backbone(nn.Module):
         probs = self.keep_probs.view(-1, 1, 1)
         return ((uniforms.T.unflatten(0, (-1, 2)) < probs) / probs).contiguous()
 
-    def _note_keep_probs(self, drop_paths: Sequence[Any]) -> None:
+    def _register_keep_probs(self, drop_paths: Sequence[Any]) -> None:
         probs = [1.0 - getattr(layer, "drop_prob", 0.0) for layer in drop_paths]
         self.register_buffer("keep_probs", torch.tensor(probs), persistent=False)
 
@@ -55,9 +75,14 @@ class Backbone(nn.Module):
         return [None] * len(self.keep_probs) if keep is None else keep.unbind(0)
 
 
+def _with_checkpointing(run: Run, owner: nn.Module) -> Run:
+    """`run` for the blocks of `owner`, on which timm's `set_grad_checkpointing` sets the flag."""
+    return partial(checkpoint, run, use_reentrant=False) if owner.grad_checkpointing else run
+
+
 def _embed_patches(embed: PatchEmbed, images: Tensor) -> Tensor:
-    """(B, H, W, width). As a product it needs no layout change, and unlike cuDNN's convolution it
-    neither uses TF32 unasked nor sums its weight gradient in a varying order."""
+    """(B, H, W, width). A matmul needs no layout change, and unlike cuDNN's convolution it does not
+    default to TF32 and has a deterministic weight gradient."""
     size = embed.patch_size[0]
     if images.shape[2] % size or images.shape[3] % size:
         raise ValueError(
@@ -70,8 +95,8 @@ def _embed_patches(embed: PatchEmbed, images: Tensor) -> Tensor:
 
 
 class _PositionResampler(nn.Module):
-    """timm's resampling of a position table. It is linear, so for half-size crops it is a stored
-    matrix: on a GPU the interpolation's own backward pass uses atomics."""
+    """timm's resampling of a position embedding. For half-size crops it is a precomputed matrix,
+    because on a GPU the interpolation's backward pass is not deterministic."""
 
     halve: Tensor
 
@@ -91,7 +116,8 @@ class _PositionResampler(nn.Module):
         return self._resample(table, height, width)
 
 
-class Vit(Backbone, vision_transformer.VisionTransformer):  # type: ignore[misc]
+class Vit(Backbone, vision_transformer.VisionTransformer):
+    build_timm = staticmethod(partial(vision_transformer.VisionTransformer, dynamic_img_size=True))
     cls_token: nn.Parameter
     pos_embed: nn.Parameter
 
@@ -99,7 +125,7 @@ class Vit(Backbone, vision_transformer.VisionTransformer):  # type: ignore[misc]
         super().__init__(dynamic_img_size=True, **arguments)
         nn.init.trunc_normal_(self.cls_token, std=0.02)
         self.positions = _PositionResampler(self.patch_embed.grid_size[0])
-        self._note_keep_probs([block.drop_path1 for block in self.blocks])
+        self._register_keep_probs([block.drop_path1 for block in self.blocks])
 
     def _stem(self, images: Tensor) -> Tensor:
         x = _embed_patches(self.patch_embed, images)
@@ -111,50 +137,64 @@ class Vit(Backbone, vision_transformer.VisionTransformer):  # type: ignore[misc]
         self, images: Tensor, keep: Tensor | None = None, run: Run = operator.call
     ) -> Tensor:
         x = run(self._stem, images)
+        run_block = _with_checkpointing(run, self)
         for block, block_keep in zip(self.blocks, self._per_block(keep), strict=True):
             # Nothing reads the last block's patch tokens, so its MLP skips them.
-            x = run(block, x, block_keep, block is self.blocks[-1])
+            x = run_block(block, x, block_keep, block is self.blocks[-1])
         return self.norm(x[:, 0])
 
 
 class Cait(Backbone, cait.Cait):
+    build_timm = cait.Cait
     patch_embed: PatchEmbed
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         nn.init.trunc_normal_(self.patch_embed.proj.weight, std=0.02)
+        self.patch_embed.strict_img_size = False
         self.positions = _PositionResampler(self.patch_embed.grid_size[0])
-        self._note_keep_probs([block.drop_path for block in self.blocks])
+        self._register_keep_probs([block.drop_path for block in self.blocks])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.patch_embed.strict_img_size = False  # models pickled by 0.1.0 have it set
 
     def _stem(self, images: Tensor) -> Tensor:
         x = _embed_patches(self.patch_embed, images)
         return x.flatten(1, 2) + self.positions(self.pos_embed, x.shape[1], x.shape[2])
 
-    def _tokens(self, images: Tensor, keep: Tensor | None, run: Run) -> tuple[Tensor, Tensor]:
-        x = run(self._stem, images)
-        for block, block_keep in zip(self.blocks, self._per_block(keep), strict=True):
-            x = run(block, x, block_keep)
+    def _class_token(self, x: Tensor, run: Run) -> Tensor:
         token = self.cls_token.repeat(x.shape[0], 1, 1)
         for block in self.blocks_token_only:
             token = run(block, x, token)
-        return token, x
+        return token
 
     def features(
         self, images: Tensor, keep: Tensor | None = None, run: Run = operator.call
     ) -> Tensor:
-        return self.norm(self._tokens(images, keep, run)[0][:, 0])
+        x = run(self._stem, images)
+        run_block = _with_checkpointing(run, self)
+        for block, block_keep in zip(self.blocks, self._per_block(keep), strict=True):
+            x = run_block(block, x, block_keep)
+        return self.norm(self._class_token(x, run)[:, 0])
 
     def forward_features(self, x: Tensor) -> Tensor:
-        """timm's method, which there takes images of one size only."""
-        return self.norm(torch.cat(self._tokens(x, None, operator.call), dim=1))
+        """As timm's method, which takes images of one size only, with resampled positions."""
+        height, width = (side // self.patch_embed.patch_size[0] for side in x.shape[2:])
+        x = self.pos_drop(self.patch_embed(x) + self.positions(self.pos_embed, height, width))
+        x = checkpoint_seq(self.blocks, x) if self.grad_checkpointing else self.blocks(x)
+        return self.norm(torch.cat((self._class_token(x, operator.call), x), dim=1))
 
 
 class Swin(Backbone, swin_transformer.SwinTransformer):
+    build_timm = staticmethod(partial(swin_transformer.SwinTransformer, strict_img_size=False))
     layers: Any
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(strict_img_size=False, **arguments)
-        self._note_keep_probs([block.drop_path1 for stage in self.layers for block in stage.blocks])
+        self._register_keep_probs(
+            [block.drop_path1 for stage in self.layers for block in stage.blocks]
+        )
 
     @property
     def classifier(self) -> nn.Module:
@@ -172,5 +212,5 @@ class Swin(Backbone, swin_transformer.SwinTransformer):
             if not isinstance(stage.downsample, nn.Identity):
                 x = run(stage.downsample, x)
             for block in stage.blocks:
-                x = run(block, x, next(keeps))
+                x = _with_checkpointing(run, stage)(block, x, next(keeps))
         return run(self._pool, x)

@@ -1,8 +1,8 @@
-"""timm's blocks, with their second half in one call and stochastic depth as an argument.
+"""timm's blocks, with norm, MLP and residual sum in one call, and stochastic depth as an argument.
 
-The classes add no state, so a checkpoint is the stock one. `keep` has shape (2, batch): for the
-attention branch and the MLP branch, 0 or 1 / (keep probability). Without it, a block in training
-mode draws just what timm's would.
+The classes add no state, so the state_dict is timm's. `keep` has shape (2, batch), with a row for
+the attention branch and one for the MLP branch. Each value is 0 or 1 / (keep probability). Without
+`keep`, a block in training mode draws the same random numbers as timm's.
 """
 
 from typing import Any
@@ -76,7 +76,7 @@ class SwinBlock(swin_transformer.SwinTransformerBlock):
         return _add_mlp(x.flatten(1, 2), self.norm2, self.mlp, None, keep_mlp).view(x.shape)
 
 
-# Each stock block and the subclass that takes its place.
+# Each of timm's blocks, and the subclass that takes its place.
 BLOCKS: dict[type[nn.Module], type[nn.Module]] = {
     block.__bases__[0]: block for block in (VitBlock, CaitBlock, CaitClassBlock, SwinBlock)
 }

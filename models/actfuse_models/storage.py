@@ -1,35 +1,25 @@
-"""Files that are whole or absent, carry a version, and load without unpickling anything."""
+"""Versioned JSON and safetensors files, written atomically and loaded without unpickling."""
 
 import json
-import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
+
+from actfuse.files import atomic_write
 
 VERSION = 1
 _HEADER_KEY = "actfuse"
 
 
-def partial_path(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """After a crash or a full disk, `path` holds what it held before."""
-    partial = partial_path(path)
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, str(path)) from error
+def save_bytes(path: Path, content: bytes) -> None:
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(content)
 
 
 def _parse(text: str | bytes, path: Path) -> dict[str, Any]:
@@ -49,18 +39,26 @@ def _parse(text: str | bytes, path: Path) -> dict[str, Any]:
 
 def save_json(path: Path, record: Mapping[str, Any]) -> None:
     text = json.dumps({"version": VERSION, **record}, indent=2, allow_nan=False)
-    write_atomically(path, f"{text}\n".encode())
+    save_bytes(path, f"{text}\n".encode())
 
 
 def load_json(path: Path) -> dict[str, Any]:
     return _parse(path.read_bytes(), path)
 
 
+def _checksum(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> int:
+    total = zlib.crc32(json.dumps(header).encode())
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, total)
+    return total
+
+
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
     # Copies, because safetensors refuses tensors that share storage.
     copies = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
-    metadata = {_HEADER_KEY: json.dumps({"version": VERSION, **header})}
-    write_atomically(path, safetensors.torch.save(copies, metadata))
+    header = {"version": VERSION, **header}
+    metadata = {_HEADER_KEY: json.dumps(header | {"crc32": _checksum(copies, header)})}
+    save_bytes(path, safetensors.torch.save(copies, metadata))
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -68,25 +66,41 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file ({error})") from error
     if _HEADER_KEY not in metadata:
         raise ValueError(f"{path} was not written by actfuse: it records no architecture")
-    return tensors, _parse(metadata[_HEADER_KEY], path)
+    header = _parse(metadata[_HEADER_KEY], path)
+    if "crc32" in header:
+        if header.pop("crc32") != _checksum(tensors, header):
+            raise ValueError(f"{path} is damaged: its contents do not match its checksum")
+    elif _has_zeroed_end(tensors, header):
+        raise ValueError(f"{path} is damaged: its end has been overwritten with zeros")
+    return tensors, header
+
+
+def _has_zeroed_end(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> bool:
+    """For the files of 0.1.0, which have no checksum. A copy that was cut short can end in zeros,
+    and the last tensor of a run's checkpoint or model is always a randomly initialised weight."""
+    from_a_run = "records" in header or "data" in header.get("notes", {})
+    return from_a_run and not any(last.flatten()[-2:].any() for last in [*tensors.values()][-1:])
+
+
+def layout_differences(found: Mapping[str, Tensor], needed: Mapping[str, Tensor]) -> list[str]:
+    """How two state_dicts differ in their names and shapes."""
+    differences = [f"{name} is missing" for name in needed if name not in found]
+    differences += [f"{name} is unexpected" for name in found if name not in needed]
+    return differences + [
+        f"{name} has shape {tuple(found[name].shape)}, not {tuple(tensor.shape)}"
+        for name, tensor in needed.items()
+        if name in found and found[name].shape != tensor.shape
+    ]
 
 
 def require_same_layout(
     found: Mapping[str, Tensor], needed: Mapping[str, Tensor], path: Path
 ) -> None:
-    """Tensors pair by name and shape, and none is ever left out in silence."""
-    faults = [f"{name} is missing" for name in needed if name not in found]
-    faults += [f"{name} is unexpected" for name in found if name not in needed]
-    faults += [
-        f"{name} has shape {tuple(found[name].shape)}, not {tuple(tensor.shape)}"
-        for name, tensor in needed.items()
-        if name in found and found[name].shape != tensor.shape
-    ]
-    if faults:
-        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise ValueError(f"{path} does not fit the model: {'; '.join(faults[:3])}{more}")
+    if differences := layout_differences(found, needed):
+        more = f"; and {len(differences) - 3} more" if len(differences) > 3 else ""
+        raise ValueError(f"{path} does not fit the model: {'; '.join(differences[:3])}{more}")

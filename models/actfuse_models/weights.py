@@ -1,23 +1,43 @@
-"""A model's weights on disk: timm's state_dict, with what rebuilds the model in the metadata."""
+"""Moving a model's weights: to a file, from a file, and into timm's own class.
+
+A model file is timm's state_dict, with the `ModelSpec` and the notes in its metadata.
+"""
 
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from actfuse_models import storage
 from actfuse_models.backbones import Backbone
-from actfuse_models.factory import ModelSpec, create_model
+from actfuse_models.factory import create_model, set_activation
+from actfuse_models.spec import ModelSpec
+from actfuse_models.verify import current_spec
 
 MODEL_FILE = "model.safetensors"
 
 
 def save_model(model: Backbone, path: Path | str, **notes: Any) -> None:
-    """`notes` are kept in the metadata, and come back as `SavedModel.notes`."""
-    header = {"model": dataclasses.asdict(model.spec), "notes": notes}
+    """Raises `ValueError` if `load_model` would not give the same model back.
+
+    `notes` are added to `model.notes`, which hold those of the file that the model came from.
+    """
+    spec, kept = current_spec(model), dict(model.notes)
+    if spec.num_classes != model.spec.num_classes:  # the classifier was replaced by hand
+        kept.pop("classes", None)
+    header = {"model": dataclasses.asdict(spec), "notes": kept | notes}
     storage.save_tensors(Path(path), model.state_dict(), header)
+
+
+def to_timm(model: Backbone) -> nn.Module:
+    """A copy of `model` in timm's own class, with the same activation, weights, device and mode."""
+    spec = current_spec(model)
+    copy = model.build_timm(**spec.timm_arguments())
+    set_activation(copy, spec.act)
+    copy.to(next(model.parameters())).load_state_dict(model.state_dict())
+    return copy.train(model.training)
 
 
 @dataclass(frozen=True)
@@ -33,7 +53,7 @@ class SavedModel:
         path = Path(path)
         if path.is_dir():
             if not (path / MODEL_FILE).is_file():
-                raise ValueError(f"{path} holds no {MODEL_FILE}: a run writes it when it finishes")
+                raise ValueError(f"{path} holds no {MODEL_FILE}, which a completed run leaves")
             path = path / MODEL_FILE
         if not path.is_file():
             raise ValueError(f"there are no weights at {path}")
@@ -49,12 +69,13 @@ class SavedModel:
         model = create_model(**dataclasses.asdict(self.spec), fused=fused)
         storage.require_same_layout(self.tensors, model.state_dict(), self.path)
         model.load_state_dict(self.tensors)
+        model.notes = dict(self.notes)
         return model.eval()
 
     def copy_backbone(self, model: Backbone, *, allow_act_change: bool = False) -> None:
-        """Gives `model` every weight but the classifier's.
+        """Copies every weight except the classifier's into `model`.
 
-        Under another activation, a learnable activation parameter keeps its initial value.
+        If `model` has another activation, a learnable activation parameter keeps its initial value.
         """
         for name in ("arch", "preset", "depth", "img_size"):
             saved, needed = getattr(self.spec, name), getattr(model.spec, name)

@@ -2,18 +2,13 @@ import copy
 
 import pytest
 import torch
-from timm.models import cait, swin_transformer, vision_transformer
+from timm.models import cait
 
 import actfuse
 from actfuse.kernels.launch import record_launches
-from actfuse_models import DinoHead, create_model
+from actfuse_models import ARCHITECTURES, DinoHead, create_model, to_timm
 
-ARCHS = ["vit", "cait", "swin"]
-STOCK = {
-    "vit": lambda **kw: vision_transformer.VisionTransformer(dynamic_img_size=True, **kw),
-    "cait": cait.Cait,
-    "swin": lambda **kw: swin_transformer.SwinTransformer(strict_img_size=False, **kw),
-}
+ARCHS = list(ARCHITECTURES)
 
 
 def tiny(arch, **options):
@@ -52,16 +47,60 @@ def test_the_patch_doubles_at_64_pixels(arch, patch):
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("arch", ARCHS)
-def test_a_checkpoint_gives_the_same_outputs_in_stock_timm(arch, training):
-    model = with_heavy_drops(create_model(arch, depth=4, init="fan-in")).train(training)
-    stock = with_heavy_drops(STOCK[arch](**model.spec.timm_arguments())).train(training)
-    stock.load_state_dict(model.state_dict())
+def test_timm_s_own_class_gives_the_same_outputs(arch, training):
+    model = create_model(arch, act="mish", depth=4, init="fan-in")
+    model = with_heavy_drops(model).train(training)
+    stock = with_heavy_drops(to_timm(model))
+    ours = {type(m) for m in stock.modules() if type(m).__module__.startswith("actfuse")}
+    assert ours == {actfuse.ActivationLayer}
     for side in (32,) if arch == "cait" else (32, 16):  # timm's CaiT takes one size
         images = torch.randn(4, 3, side, side)
         torch.manual_seed(1)
         expected = stock(images)
+        for forward in (model, model.logits):
+            torch.manual_seed(1)
+            torch.testing.assert_close(forward(images), expected, rtol=1e-4, atol=1e-5)
+
+
+def average_pooling(model):
+    torch.manual_seed(1)
+    model.reset_classifier(3, "avg")
+
+
+def hook(name):
+    return lambda model: model.get_submodule(name).register_forward_hook(lambda m, x, y: y.sin())
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    "change", [average_pooling, hook("patch_embed"), hook("patch_embed.proj"), hook("head")]
+)
+def test_timm_s_options_and_hooks_act_as_in_timm(arch, change):
+    model, images = tiny(arch, init="fan-in").eval(), torch.randn(2, 3, 32, 32)
+    stock = to_timm(model)
+    change(model), change(stock)
+    torch.testing.assert_close(model(images), stock(images))
+
+
+@pytest.mark.parametrize("method", ["forward", "logits"])
+@pytest.mark.parametrize("arch, fused", [*((arch, False) for arch in ARCHS), ("vit", True)])
+def test_gradient_checkpointing_keeps_less_and_changes_no_gradient(arch, fused, method):
+    model = with_heavy_drops(tiny(arch, fused=fused, depth=4, img_size=16))
+    images, kept, gradients = torch.randn(4, 3, 16, 16), [], []
+
+    def count(tensor):
+        kept[-1] += tensor.nbytes
+        return tensor
+
+    for enabled in (False, True):
+        model.set_grad_checkpointing(enabled)
+        kept.append(0)
         torch.manual_seed(1)
-        torch.testing.assert_close(model(images), expected, rtol=1e-4, atol=1e-5)
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            loss = getattr(model, method)(images).square().sum()
+        gradients.append(torch.autograd.grad(loss, list(model.parameters())))
+    assert kept[1] < kept[0] / 2
+    torch.testing.assert_close(gradients[1], gradients[0], rtol=0, atol=0)
 
 
 def test_cait_resamples_its_positions_for_half_size_crops():
@@ -87,7 +126,7 @@ def test_fused_equals_eager_with_every_block_in_the_kernels(arch, device, monkey
     for fused in (False, True):
         model = with_heavy_drops(tiny(arch, act="prelu", fused=fused, init="fan-in")).to(device)
         with record_launches() as launches:
-            logits = model(images)
+            logits = model.logits(images)
             logits.square().sum().backward()
         assert bool(launches) == fused
         outcomes.append((logits, {name: p.grad for name, p in model.named_parameters()}))
@@ -118,8 +157,10 @@ def test_a_copy_of_a_fused_model_has_weights_of_its_own():
 
 
 def test_a_seed_gives_the_same_weights_under_any_activation():
-    gelu, prelu = tiny("swin").state_dict(), tiny("swin", act="prelu", fused=True).state_dict()
+    gelu, next_number = tiny("swin").state_dict(), torch.rand(1)
+    prelu = tiny("swin", act="prelu", fused=True).state_dict()
     assert all(torch.equal(prelu[name], weight) for name, weight in gelu.items())
+    assert torch.rand(1) == next_number  # DINO's head is drawn after the backbone
 
 
 @pytest.mark.parametrize("init, bound", [("uniform", 1.0), ("fan-in", 64**-0.5)])

@@ -5,6 +5,7 @@ import os
 import pytest
 import safetensors.torch
 import torch
+from torch import nn
 
 import actfuse
 from actfuse_models import SavedModel, create_model, load_model, save_model, storage
@@ -112,3 +113,93 @@ def test_a_full_disk_leaves_the_old_file_whole(path, monkeypatch):
         save_model(tiny(), path)
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
+
+
+def every_activation(act):
+    def change(model):
+        for name, module in list(model.named_modules()):
+            if name.endswith(".mlp"):
+                module.act = actfuse.ActivationLayer(act)
+
+    return change
+
+
+def replace(name, module):
+    return lambda model: model.set_submodule(name, module)
+
+
+def set_attribute(name, attribute, value):
+    return lambda model: setattr(model.get_submodule(name), attribute, value)
+
+
+@pytest.mark.parametrize(
+    "arch, change",
+    [
+        *[(arch, lambda model: model.reset_classifier(7)) for arch in ("vit", "cait", "swin")],
+        ("swin", lambda model: model.reset_classifier(0)),
+        ("vit", replace("head", nn.Linear(64, 7))),
+        ("cait", every_activation("prelu")),
+        ("swin", lambda model: model.set_grad_checkpointing()),
+        ("vit", actfuse.fuse),
+    ],
+)
+def test_a_changed_model_loads_as_it_was_saved(arch, change, path):
+    model, images = tiny(arch, init="fan-in").eval(), torch.randn(2, 3, 8, 8)
+    change(model)
+    generator_state = torch.get_rng_state()
+    save_model(model, path)
+    assert torch.equal(torch.get_rng_state(), generator_state)
+    torch.testing.assert_close(load_model(path)(images), model(images))
+
+
+class ShiftedNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x) + 1
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        (replace("blocks.1.mlp.act", nn.Tanhshrink()), r"blocks\.1\.mlp\.act is .*Tanhshrink"),
+        (replace("blocks.0.mlp.act", actfuse.ActivationLayer("relu")), "is relu, not gelu"),
+        (replace("norm", ShiftedNorm(64, eps=1e-6)), "class of norm is .*ShiftedNorm"),
+        (replace("head", nn.Sequential(nn.Linear(64, 3))), "class of head"),
+        (replace("head", nn.Linear(64, 3, bias=False)), r"head\.bias is missing"),
+        (set_attribute("norm", "eps", 0.1), r"eps of norm is 0\.1"),
+        (set_attribute("norm", "forward", torch.sin), "forward method of norm is patched"),
+        (lambda model: model.reset_classifier(10, "avg"), "global_pool of the model is avg"),
+        (lambda model: model.blocks.append(nn.Tanh()), r"blocks\.2 was added"),
+        (lambda model: model.blocks.pop(1), r"blocks\.1 was removed"),
+    ],
+)
+def test_a_model_that_would_load_as_another_is_not_saved(change, message, fused, path):
+    model, before = tiny(fused=fused), path.read_bytes()
+    change(model)
+    with pytest.raises(ValueError, match=message):
+        save_model(model, path)
+    assert path.read_bytes() == before
+
+
+def test_notes_survive_loading_and_saving_while_they_hold(path):
+    save_model(tiny(num_classes=2), path, classes=["cat", "dog"], mean=[0.5], author="a")
+    save_model(load_model(path), path, author="b")
+    assert SavedModel.read(path).notes == {"classes": ["cat", "dog"], "mean": [0.5], "author": "b"}
+    for change in (lambda model: model.reset_classifier(2), replace("head", nn.Linear(64, 3))):
+        change(model := load_model(path))
+        save_model(model, path.with_name("other"))
+        assert load_model(path.with_name("other")).notes == {"mean": [0.5], "author": "b"}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda whole: whole[:-100] + bytes(100),
+        lambda whole: whole[:-50_000] + bytes([whole[-50_000] ^ 1]) + whole[-49_999:],
+        lambda whole: whole.replace(b"prelu", b"relu2"),
+    ],
+)
+def test_a_damaged_file_is_refused(damage, path):
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match="is damaged"):
+        load_model(path)

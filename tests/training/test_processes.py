@@ -21,7 +21,7 @@ import json, os, sys
 from actfuse_models import storage
 from actfuse_training.cli import main
 if os.environ["RANK"] != "0":
-    storage.write_atomically = None
+    storage.save_bytes = None
 *commands, refused = json.loads(sys.argv[1])
 assert [main(command) for command in commands] == [0] * len(commands)
 assert main(refused) == 2

@@ -90,7 +90,7 @@ class Evaluator:
         model.eval()
         for images, _ in source.in_order(BATCH_SIZE[world.device.type], world.rank, world.size):
             with autocast(world.device, self.precision):
-                outputs[row : row + len(images)] = model(self.normalise(images))
+                outputs[row : row + len(images)] = model.logits(self.normalise(images))
             row += len(images)
         model.train(was_training)
         if not world.sum_(outputs).isfinite().all():

@@ -85,7 +85,7 @@ class Supervised(Objective):
         self, images: Tensor, labels: Tensor, draws: Tensor, keep: Tensor, values: Values, run: Run
     ) -> tuple[Tensor, Tensor]:
         inputs, targets = run(self.augment, images, labels, draws)
-        logits = self.model.classifier(self.model.features(inputs, keep, run))
+        logits = self.model.logits(inputs, keep, run)
         return run(self.criterion, logits, targets), logits.detach()
 
     def state(self) -> dict[str, Tensor]:

@@ -6,15 +6,27 @@ import operator
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from actfuse import Saturation, measure_saturation
 from actfuse.fusing import find_mlps
+from actfuse_models import Backbone
 from actfuse_training.data import Dataset
 from actfuse_training.run_folder import Record
 from actfuse_training.step import TrainingStep, autocast
 
 PROBE_IMAGES = 64  # or one batch, if that is smaller
+
+
+class _TrainingForward(nn.Module):
+    """The forward pass as training runs it, in which ViT's last MLP sees only the class token."""
+
+    def __init__(self, model: Backbone) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model.logits(images)
 
 
 class Probe:
@@ -49,7 +61,7 @@ class Probe:
         with autocast(step.device, step.precision):
             inputs = step.normalise(self._images)
             layers = measure_saturation(
-                step.objective.model, inputs, self._scaled_loss, mlps=self._mlps
+                _TrainingForward(step.objective.model), inputs, self._scaled_loss, mlps=self._mlps
             )
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(step.device)

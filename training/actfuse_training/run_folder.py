@@ -139,7 +139,7 @@ class RunFolder:
 
     def rewind(self, records: list[Record]) -> None:
         """Makes the logs hold these epochs only: a resumed run repeats any that came later."""
-        storage.write_atomically(self.path / METRICS, b"".join(map(_line, records)))
+        storage.save_bytes(self.path / METRICS, b"".join(map(_line, records)))
         with (self.path / EVENTS).open("wb") as file:
             writer = RecordWriter(file)
             writer.write(Event(file_version="brain.Event:2").SerializeToString())

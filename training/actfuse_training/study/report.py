@@ -55,7 +55,7 @@ class _Composer:
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
         (self.path / FIGURES).mkdir(exist_ok=True)
         for kind, content in (("svg", svg), ("pdf", pdf)):
-            storage.write_atomically(self.path / FIGURES / f"{name}.{kind}", content.getvalue())
+            storage.save_bytes(self.path / FIGURES / f"{name}.{kind}", content.getvalue())
         encoded = base64.b64encode(svg.getvalue()).decode()
         return Picture(name, caption, encoded, figure.get_figwidth())
 
@@ -282,7 +282,7 @@ def mixtures(results: Results) -> list[str]:
 
 def write_report(path: Path, baseline: str | None = None) -> Results:
     results = Results(path, baseline)
-    storage.write_atomically(path / CSV, as_csv(results).encode())
+    storage.save_bytes(path / CSV, as_csv(results).encode())
     with styled():
         sections = _Composer(results, path).sections()
     environment = jinja2.Environment(
@@ -298,5 +298,5 @@ def write_report(path: Path, baseline: str | None = None) -> Results:
         facts=_facts(results),
         command=command(results.study),
     )
-    storage.write_atomically(path / PAGE, page.encode(errors="replace"))
+    storage.save_bytes(path / PAGE, page.encode(errors="replace"))
     return results

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from actfuse_models import ARCHITECTURES
 from actfuse_training.run_folder import Record, read_metrics
 from actfuse_training.study.functions import properties
 from actfuse_training.study.grid import Cell, Condition, Study, choose_baseline
@@ -17,14 +18,13 @@ from actfuse_training.study.statistics import BySeed, Estimate, difference, esti
 
 CSV_VERSION = 1
 
-_ARCHITECTURES = {"vit": "ViT", "cait": "CaiT", "swin": "Swin"}
 _WORDING = {"depth": "depth {}", "init": "{} init", "input_scale": "{} input", "loss": "{} loss"}
 
 
 def level_name(axis: str, level: Any) -> str:
     if axis == "dino":
         return "after DINO" if level else "from scratch"
-    return _ARCHITECTURES[level] if axis == "arch" else _WORDING[axis].format(level)
+    return ARCHITECTURES[level].title if axis == "arch" else _WORDING[axis].format(level)
 
 
 @dataclass(frozen=True)
