@@ -22,28 +22,28 @@ def save_bytes(path: Path, content: bytes) -> None:
         temporary.write_bytes(content)
 
 
-def _parse(text: str | bytes, path: Path) -> dict[str, Any]:
+def _parse(text: str | bytes, path: Path, newest: int = VERSION) -> dict[str, Any]:
     try:
         record = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
     if not isinstance(record, dict) or not isinstance(record.get("version"), int):
         raise ValueError(f"{path} was not written by actfuse: it has no format version")
-    if record["version"] > VERSION:
+    if record["version"] > newest:
         raise ValueError(
             f"{path} has format version {record['version']}, and this actfuse reads up to "
-            f"{VERSION}: upgrade actfuse"
+            f"{newest}: upgrade actfuse"
         )
     return record
 
 
-def save_json(path: Path, record: Mapping[str, Any]) -> None:
-    text = json.dumps({"version": VERSION, **record}, indent=2, allow_nan=False)
+def save_json(path: Path, record: Mapping[str, Any], version: int = VERSION) -> None:
+    text = json.dumps({"version": version, **record}, indent=2, allow_nan=False)
     save_bytes(path, f"{text}\n".encode())
 
 
-def load_json(path: Path) -> dict[str, Any]:
-    return _parse(path.read_bytes(), path)
+def load_json(path: Path, newest_version: int = VERSION) -> dict[str, Any]:
+    return _parse(path.read_bytes(), path, newest_version)
 
 
 def _checksum(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> int:

@@ -36,7 +36,9 @@ def run_study():
     def run(out, *options):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(study, "report", lambda path: None)
-            return main(["study", "--device", "cpu", "--out", str(out), *map(str, options)])
+            defaults = {"--device": "cpu", "--out": out}.items()
+            words = [word for pair in defaults if pair[0] not in options for word in pair]
+            return main(["study", *map(str, [*words, *options])])
 
     return run
 

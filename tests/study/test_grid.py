@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 import torch
 
+from actfuse_models import storage
+from actfuse_training.cli import main
 from actfuse_training.config import RECIPES, RunConfig
 from actfuse_training.run import run_phase
-from actfuse_training.run_folder import RunFolder, read_config, read_metrics, read_result
-from actfuse_training.study import grid, progress, running
-from actfuse_training.study.results import Results
+from actfuse_training.run_folder import locked_folder, read_config, read_metrics, read_result
+from actfuse_training.study import definition, functions, grid, progress, report, running, tables
+from actfuse_training.study.definition import Request, define
+from actfuse_training.study.results import Results, as_csv
 
 
 def results_in(out):
@@ -27,7 +30,7 @@ GELU = "runs/vit2_default_standard/gelu"
 
 
 def test_the_default_grid():
-    study, cells, _ = grid.define(grid.Request(settings={"device": "cpu"}), None)
+    study, cells, _ = define(Request(settings={"device": "cpu"}), None)
     assert len(cells) == 7 * 3 * 2
     acts = {"gelu", "silu", "relu", "mish", "tanh", "x2_sigmoid", "expm1_rational"}
     assert {cell.act for cell in cells[:14]} == acts  # the first seed comes first
@@ -45,8 +48,8 @@ def test_other_spellings_of_a_level_are_one_level_and_losses_share_their_dino(tm
         "seed": [0],
         "dino": [True],
     }
-    request = grid.Request(settings={"device": "cpu", "lr": 0.5}, axes=axes)
-    study, cells, _ = grid.define(request, None)
+    request = Request(settings={"device": "cpu"}, axes=axes | {"lr": [0.5]})
+    study, cells, _ = define(request, None)
     jobs = running.pending_jobs(study, tmp_path, cells)
     assert [[run.folder.name for run in job.runs] for job in jobs] == 2 * [
         ["dino", "finetuned", "finetuned-sigmoid"]
@@ -127,10 +130,8 @@ def test_runs_made_otherwise_are_refused(file, change, words, own_copy, run_stud
 
 
 def test_folders_that_are_not_free_are_refused(own_copy, run_study, capsys, tmp_path):
-    holder = RunFolder(own_copy)
-    holder.claim({}, resume=False, overwrite=False)
-    assert run_study(own_copy) == 2
-    holder.close()
+    with locked_folder(own_copy):
+        assert run_study(own_copy) == 2
     assert "another process" in capsys.readouterr().err
     (own_copy / grid.STUDY).unlink()
     assert run_study(own_copy) == 2
@@ -149,13 +150,13 @@ def test_a_new_study_never_writes_over_other_files(name, run_study, tmp_path, ca
 
 
 def test_dino_can_join_a_study_with_settings_of_its_own():
-    saved, *_ = grid.define(grid.Request(settings={"device": "cpu"}, axes={"dino": [False]}), None)
+    saved, *_ = define(Request(settings={"device": "cpu"}, axes={"dino": [False]}), None)
 
     def extended(**pretraining):
-        request = grid.Request(
+        request = Request(
             settings={"device": "cpu"}, pretraining=pretraining, axes={"dino": [True]}
         )
-        return grid.define(request, saved)[0]
+        return define(request, saved)[0]
 
     assert extended(epochs=9).pretraining == saved.pretraining | {"epochs": 9}
     with pytest.raises(ValueError, match="--pretrain-lr is 0"):
@@ -235,3 +236,86 @@ def test_the_time_left_learns_each_phases_pace():
     forecast.start(dino, now=20)
     forecast.advance(dino, 5, now=70)
     assert forecast.seconds_left() == 40 * 2 + 5 * 10
+
+
+def test_learning_rates_and_seeds_form_a_grid(run_study, quick_options, tmp_path):
+    options = "--act gelu --lr 1e-3 --lr 3e-3 --seed 1 --seed 5 --no-scratch --max-steps 2"
+    assert run_study(tmp_path, *quick_options, *options.split()) == 0
+    results = Results(tmp_path)
+    configs = [read_config(tmp_path / outcome.folder) for outcome in results.outcomes]
+    assert [(c.seed, c.lr) for c in configs] == [(1, 1e-3), (1, 3e-3), (5, 1e-3), (5, 3e-3)]
+    assert len({config.pretrained for config in configs}) == 2  # one DINO run for each seed
+    assert tables.effect(results, "lr").sections[0][0] == "lr 0.003 vs lr 0.001 (ViT, depth 2)"
+    words = " ".join(report.command(results.study).replace("\\", "").split())
+    assert "--lr 0.001 --lr 0.003" in words and "--seed 1 --seed 5" in words
+
+
+def test_a_study_killed_in_any_write_continues_after_a_move(
+    run_study, quick_options, tmp_path, monkeypatch
+):
+    options = [
+        *quick_options,
+        *["--act", "gelu", "--seeds", "1", "--no-scratch", "--max-steps", "1"],
+    ]
+    save_bytes, snapshots = storage.save_bytes, []
+
+    def copying(path, content):
+        if path.parent.name == "finetuned":
+            snapshots.append(shutil.copytree(tmp_path / "a", tmp_path / str(len(snapshots))))
+        save_bytes(path, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "save_bytes", copying)
+        assert run_study(tmp_path / "a", *options) == 0
+    expected = losses(tmp_path / "a" / GELU / "seed0/finetuned")
+    shutil.rmtree(tmp_path / "a")
+    assert len(snapshots) == 6  # settings, logs, two checkpoints, weights, result
+    for moved in snapshots:
+        assert run_study(moved) == 0
+        assert losses(moved / GELU / "seed0/finetuned") == expected
+
+
+def test_missing_dino_weights_stop_a_study_before_it_trains(own_copy, run_study, capsys):
+    before = results_in(own_copy)
+    assert run_study(own_copy, "--loss", "sigmoid") == 2
+    assert "dino/model.safetensors is missing" in capsys.readouterr().err
+    assert results_in(own_copy) == before
+
+
+def test_an_unusable_formula_is_refused_up_front_and_skipped_if_stored(
+    own_copy, run_study, tmp_path, monkeypatch, capsys
+):
+    def refusing(act, get_activation=definition.get_activation):
+        if act == "x + a":
+            raise ValueError("its parameter has no gradient")
+        return get_activation(act)
+
+    for module in (definition, functions):
+        monkeypatch.setattr(module, "get_activation", refusing)
+    assert run_study(tmp_path / "new", "--act", "gelu", "--act", "x + a") == 2
+    assert capsys.readouterr().err == "error: its parameter has no gradient\n"
+    assert not (tmp_path / "new").exists()
+
+    stored = grid.Study.read(own_copy)
+    stored.axes["act"].append("x + a")
+    stored.write(own_copy)
+    assert run_study(own_copy) == 0
+    assert "Skipping x + a" in capsys.readouterr().err
+    assert as_csv(Results(own_copy)).count("unfinished") == 4
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda text: "", "has 0 of the run's 2 epochs"),
+        (lambda text: text[:-40], "has 1 of the run's 2 epochs"),
+        (lambda text: text[40:], "is damaged"),
+        (lambda text: text.split("\n", 1)[1], "is damaged"),
+    ],
+)
+def test_a_damaged_log_is_one_line_from_report(damage, words, own_copy, capsys):
+    log = own_copy / GELU / "seed1/scratch/metrics.jsonl"
+    log.write_text(damage(log.read_text()))
+    assert main(["report", str(own_copy)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"error: {log} {words}")

@@ -15,7 +15,7 @@ from actfuse_training.study import figures, report, tables
 from actfuse_training.study.drawing import Palette
 from actfuse_training.study.functions import properties
 from actfuse_training.study.grid import Study
-from actfuse_training.study.results import Phase, Results
+from actfuse_training.study.results import EndedRun, Results
 
 
 class Page(HTMLParser):
@@ -133,10 +133,12 @@ def test_the_reports_command_defines_the_same_study(
 
 
 def test_runs_on_other_hardware_are_pointed_out(own_copy):
-    assert report.mixtures(Results(own_copy)) == []
+    assert report.environment_warnings(Results(own_copy)) == []
     file = next(own_copy.rglob("result.json"))
     file.write_text(json.dumps(json.loads(file.read_text()) | {"backend": "triton"}))
-    assert ["different backends" in line for line in report.mixtures(Results(own_copy))] == [True]
+    assert [
+        "different backends" in line for line in report.environment_warnings(Results(own_copy))
+    ] == [True]
 
 
 def test_the_map_has_a_band_of_layers_for_each_activation(finished):
@@ -151,7 +153,7 @@ def test_the_map_has_a_band_of_layers_for_each_activation(finished):
 
 def test_measures_of_the_loss():
     def phase(losses):
-        return Phase({}, [{"step_losses": list(losses)}])
+        return EndedRun({}, [{"step_losses": list(losses)}])
 
     steady = np.linspace(2, 1, 101)
     fast, uneven = phase(1 + (steady - 1) ** 3), phase(steady + 0.1 * (np.arange(101) % 2))

@@ -107,7 +107,6 @@ def test_the_probe_changes_no_bit_of_a_run(phase, where, few_digits, tmp_path, m
     config = QUICK.replace(phase=phase, act="prelu", device=where, fused_act=where == "cuda")
     run_phase(config, tmp_path / "probed", dataset=few_digits)
     monkeypatch.setattr(Probe, "__init__", lambda *arguments: None)
-    monkeypatch.setattr(Probe, "peak_memory", lambda self: 0)
     monkeypatch.setattr(Probe, "measure", lambda *arguments: {})
     run_phase(config, tmp_path / "plain", dataset=few_digits)
 
@@ -136,6 +135,7 @@ def test_a_run_warns_once_of_a_stalled_layer(act, warnings, few_digits, tmp_path
     monitor, notes = Monitor(), []
     monitor.note = notes.append
     run_phase(QUICK.replace(act=act, init="uniform"), tmp_path, dataset=few_digits, monitor=monitor)
+    notes = notes[1:]  # the first lists the data's classes
     assert len(notes) == warnings
     for note in notes:
         assert note.startswith("blocks.0.mlp has stopped learning in epoch 1")

@@ -1,12 +1,16 @@
 import dataclasses
+import functools
 import json
 import signal
 import subprocess
 import sys
+import warnings
 
 import pytest
+import torch
 from PIL import Image
 
+from actfuse_training import devices
 from actfuse_training.cli import main
 from actfuse_training.cli.shared import SETTINGS
 from actfuse_training.config import RunConfig
@@ -29,7 +33,9 @@ def test_help_loads_neither_torch_nor_triton():
 
 
 def test_every_setting_has_an_option():
-    assert {"phase", *SETTINGS} == {field.name for field in dataclasses.fields(RunConfig)}
+    assert {"phase", "data_version", *SETTINGS} == {
+        field.name for field in dataclasses.fields(RunConfig)
+    }
 
 
 def test_pretrain_finetune_evaluate(quick_options, tmp_path, capsys):
@@ -105,6 +111,14 @@ def test_a_diverged_run_fails(quick_options, capsys):
         ("evaluate", "name one model"),
         ("evaluate .", "holds no model.safetensors"),
         ("evaluate . --eval-images -1", "--eval-images is -1"),
+        ("finetune --act gelu --act relu", "--act takes one value, but got 'gelu' and 'relu'"),
+        ("pretrain --out a --out=b", "--out takes one value"),
+        ("finetune --compile --no-compile", "--compile takes one value"),
+        ("study --epochs 1 --epochs 2", "--epochs takes one value"),
+        ("study --seed 1 --seed 5 --seeds 2", "either --seeds N"),
+        ("evaluate --out a --pretrained b", "--out takes one value"),
+        ("report . --baseline gelu --baseline relu", "--baseline takes one value"),
+        ("finetune --bit-depth 7", "--bit-depth is 7"),
         ("compare --batch-size -1", "--batch-size is -1"),
     ],
 )
@@ -113,3 +127,39 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(command, cause, tmp_path, ca
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and cause in line
     assert not list(tmp_path.iterdir())
+
+
+def test_a_run_prints_its_classes_and_counts(quick_options, capsys):
+    assert main(["finetune", *quick_options, "--max-steps", "1", "--max-steps", "1"]) == 0
+    shown = capsys.readouterr().err
+    assert (
+        "few: 48 train, 21 val, 31 test images. 10 classes (train/val/test): 0 (5/3/4), " in shown
+    )
+
+
+@pytest.mark.filterwarnings("ignore::actfuse.FormulaWarning")
+def test_a_formula_with_nan_values_diverges_fused_as_it_does_eagerly(quick_options, capsys):
+    for more in ([], ["--fused-act"]):
+        assert main(["finetune", *quick_options, "--depth", "1", "--act", "sqrt(x)", *more]) == 1
+        assert "Diverged at step 1" in capsys.readouterr().out
+
+
+def test_an_old_driver_is_named(monkeypatch, capsys):
+    too_old = ["CUDA initialization: The NVIDIA driver on your system is too old (found\n11040)."]
+
+    def is_available():
+        if too_old:  # as torch does, on the first call only
+            warnings.warn(too_old.pop(), stacklevel=1)
+        return False
+
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # NVML still counts the GPU
+    monkeypatch.setattr(
+        devices, "_cuda_failure", functools.cache(devices._cuda_failure.__wrapped__)
+    )
+    with pytest.warns(match="running on the CPU.* driver on your system is too old") as caught:
+        assert devices.choose_device(None) == devices.choose_device(None) == torch.device("cpu")
+    assert len(caught) == 1
+    assert main(["finetune", "--device", "cuda"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "too old (found 11040)" in line

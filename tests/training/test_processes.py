@@ -48,7 +48,7 @@ def test_a_killed_fused_run_resumes_to_the_same_bits(quick_options, child_env, t
         assert "another process is using" in capsys.readouterr().err
     finally:
         child.kill()
-    assert "No GPU: the kernels run in Triton's interpreter" in child.communicate()[1]
+    assert "On the CPU, the kernels run in Triton's interpreter" in child.communicate()[1]
     assert read_result(killed) is None
 
     assert main(["pretrain", "--resume", "--device", "cpu", "--out", str(killed)]) == 0
@@ -58,18 +58,20 @@ def test_a_killed_fused_run_resumes_to_the_same_bits(quick_options, child_env, t
 
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_two_ranks_match_one_process(kind, quick_options, child_env, tmp_path):
+def test_two_ranks_match_one_process(kind, digits_file, child_env, tmp_path):
     """The centre is among the states: one that is not reduced collapses only on several GPUs."""
     if kind == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
 
     def commands(name):
-        shared = [*quick_options, "--epochs", "2", "--device", kind, "--precision", "fp32"]
+        options = f"--batch-size 16 --img-size 8 --epochs 2 --device {kind} --precision fp32"
+        shared = ["--data", digits_file, *options.split()]
+        tiny = [*shared, "--preset", "tiny"]
         dino, tuned = (str(tmp_path / name / phase) for phase in ("pretrain", "finetune"))
-        tune = ["finetune", *shared, "--pretrained", dino, "--out", tuned]
+        tune = ["finetune", *tiny, "--pretrained", dino, "--out", tuned]
         # Small images and steps, under the paper's augmentation: it mixes images in pairs.
         paper = ["--preset", "paper", "--depth", "1", "--no-compile", "--out", tuned + "-paper"]
-        return [["pretrain", *shared, "--out", dino], tune, ["finetune", *shared, *paper], tune]
+        return [["pretrain", *tiny, "--out", dino], tune, ["finetune", *shared, *paper], tune]
 
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -112,6 +114,6 @@ def test_two_ranks_match_one_process(kind, quick_options, child_env, tmp_path):
 
 def test_ranks_take_different_rows_of_the_global_batch():
     worlds = [World(torch.device("cpu"), rank, 2) for rank in range(2)]
-    assert [world.share(8) for world in worlds] == [slice(0, 4), slice(4, 8)]
+    assert [world.local_rows(8) for world in worlds] == [slice(0, 4), slice(4, 8)]
     with pytest.raises(ValueError, match="multiple of 4"):
-        worlds[0].share(6)
+        worlds[0].local_rows(6)

@@ -127,7 +127,7 @@ def test_the_teacher_is_a_copy_that_follows_the_student(quick, few_digits):
     torch.testing.assert_close(teacher, student, rtol=0, atol=0)
     assert not {t.data_ptr() for t in teacher.values()} & {t.data_ptr() for t in student.values()}
     assert dino.student.training and not any(m.training for m in dino.teacher.modules())
-    assert dino.product is dino.teacher["backbone"]
+    assert dino.output_model is dino.teacher["backbone"]
 
     outputs = []
     dino.teacher_head.register_forward_hook(lambda module, inputs, output: outputs.append(output))

@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import itertools
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def run(few_digits, tmp_path):
 
 @pytest.fixture(autouse=True)
 def checkpoint_every_epoch(monkeypatch):
-    monkeypatch.setattr(loop, "CHECKPOINT_SHARE", 1e9)
+    monkeypatch.setattr(loop, "CHECKPOINT_TIME_FRACTION", 1e9)
 
 
 def test_what_a_run_leaves(either_phase, run, tmp_path):
@@ -258,3 +259,31 @@ def test_dino_says_when_it_collapses(blank, quick, run, monkeypatch):
     assert [note[:29] for note in monitor.notes if "collapsed" in note] == [
         "DINO has collapsed in epoch 2"
     ] * blank
+
+
+def test_a_copied_run_resumes_in_its_new_folder(quick, run, tmp_path):
+    run(quick)
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    assert run(quick, "copy", resume=True)["folder"] == str(tmp_path / "copy")
+
+
+def test_a_finished_run_without_its_model_says_how_to_get_it_back(quick, run, tmp_path):
+    run(quick)
+    model = tmp_path / "run" / "model.safetensors"
+    weights = model.read_bytes()
+    model.unlink()
+    with pytest.raises(ValueError, match=r"model\.safetensors is missing.*delete result\.json"):
+        run(quick, resume=True)
+    (tmp_path / "run" / "result.json").unlink()
+    run(quick, resume=True)
+    assert model.read_bytes() == weights
+
+
+def test_a_checkpoint_that_ends_in_zeros_is_refused(quick, run, tmp_path):
+    with pytest.raises(Interrupted):
+        run(quick, monitor=signal_at(2))
+    path = tmp_path / "run" / CHECKPOINT
+    path.write_bytes(path.read_bytes()[:-400_000] + bytes(400_000))
+    with pytest.raises(ValueError, match=r"checkpoint\.safetensors is damaged"):
+        run(quick, resume=True)
+    assert read_result(tmp_path / "run") is None

@@ -1,20 +1,22 @@
-"""The settings of a run, and the recipes that fill in those left open."""
+"""The settings of a run, and the recipes that supply their defaults. Loads no torch."""
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, cast, get_args, get_origin
+
+from actfuse_models.architectures import ARCHITECTURES, Init, Preset
 
 Phase = Literal["pretrain", "finetune"]
-Arch = Literal["vit", "cait", "swin"]
-Preset = Literal["paper", "tiny"]
+Arch = str  # a key of ARCHITECTURES
 Precision = Literal["bf16", "fp16", "fp32"]
-Init = Literal["default", "uniform", "fan-in"]
 InputScale = Literal["standard", "unit", "raw"]
 Loss = Literal["cross-entropy", "sigmoid"]
 
 MAX_STEPS = 10_000_000  # schedules and per-step metrics are tables on the device
+DATA_VERSION = 2  # of the rules for reading image folders: see data.ReadOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +61,7 @@ RECIPES: dict[tuple[Preset, Phase], Recipe] = {
         start_lr=0.0,
         weight_decay=(0.04, 0.4),
         head=(128, 64, 256),
-        teacher_temperature=(0.02, 0.02),  # at the paper's, so short a run collapses
+        teacher_temperature=(0.02, 0.02),  # so short a run collapses at the paper's values
         momentum=0.99,
     ),
     ("tiny", "finetune"): Recipe(
@@ -71,6 +73,12 @@ _AT_LEAST = {"restarts": 0, "seed": 0} | dict.fromkeys(
     ("epochs", "batch_size", "max_steps", "depth", "img_size", "eval_images"), 1
 )
 FINETUNE_ONLY = ("pretrained", "allow_act_change", "loss", "restarts", "repeats_in_batch")
+# These change where and how fast a step runs, not what it computes.
+EXECUTION = ("device", "compile", "cuda_graph")
+# These say where the data is and how to read it. Its fingerprint shows whether the result changed.
+DATA_ACCESS = ("data", "bit_depth", "class_level", "data_version")
+# What a run or study stored by 0.1.0 had in effect for the settings that it lacks.
+ADDED_SETTINGS: dict[str, Any] = {"bit_depth": None, "class_level": None, "data_version": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +97,9 @@ class RunConfig:
     input_scale: InputScale = "standard"
     augment: str | None = None
     eval_images: int | None = None
+    bit_depth: int | None = None
+    class_level: int | None = None
+    data_version: int = DATA_VERSION
 
     preset: Preset | None = None
     epochs: int | None = None
@@ -113,11 +124,9 @@ class RunConfig:
             value = getattr(self, field.name)
             if value is None:
                 continue
-            kinds = (field.type, *get_args(field.type))
-            choices = [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
-            if choices and value not in choices:
+            if (allowed := choices(field.name)) and value not in allowed:
                 raise ValueError(
-                    f"{option(field.name)} is {value!r}: choose from {', '.join(choices)}"
+                    f"{option(field.name)} is {value!r}: choose from {', '.join(map(str, allowed))}"
                 )
             if field.name in _AT_LEAST and value < _AT_LEAST[field.name]:
                 raise ValueError(
@@ -157,8 +166,44 @@ class RunConfig:
 
     @property
     def peak_lr(self) -> float:
-        batch_size = self.batch_size or self.recipe.batch_size
-        return self.lr or self.recipe.lr * (batch_size / 256 if self.phase == "pretrain" else 1)
+        return cast(float, self.with_preset().lr)
+
+    def with_preset(self) -> "RunConfig":
+        """With the preset's values for the settings that were left to it."""
+        recipe = self.recipe
+        batch_size = self.batch_size or recipe.batch_size
+        return self.replace(
+            preset=self.preset_name,
+            depth=self.depth or ARCHITECTURES[self.arch].sizes[self.preset_name].depth,
+            epochs=self.epochs or recipe.epochs,
+            batch_size=batch_size,
+            lr=self.lr or recipe.lr * (batch_size / 256 if self.phase == "pretrain" else 1),
+        )
+
+
+# A study's grid. Seeds vary slowest, so that a study that is cut short has compared everything on
+# its first seeds.
+DEFAULT_AXES: dict[str, list[Any]] = {
+    "seed": [0, 1, 2],
+    **{
+        name: [getattr(RunConfig, name)]
+        for name in ("arch", "depth", "init", "input_scale", "loss", "lr")
+    },
+    "act": ["gelu", "silu", "relu", "mish", "tanh", "x2_sigmoid", "expm1_rational"],
+    "dino": [False, True],
+}
+
+
+def choices(setting: str) -> list[Any]:
+    """The values that a field of `RunConfig` may take; empty if they are not a short list."""
+    listed: dict[str, Iterable[Any]] = {
+        "arch": ARCHITECTURES,
+        "bit_depth": range(8, 17),
+        "class_level": (1, 2),
+    }
+    annotation = RunConfig.__annotations__[setting]
+    literals = [kind for kind in (annotation, *get_args(annotation)) if get_origin(kind) is Literal]
+    return list(get_args(literals[0]) if literals else listed.get(setting, ()))
 
 
 def option(setting: str) -> str:

@@ -10,20 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from actfuse_training.devices import choose_device
+
 T = TypeVar("T")
-
-
-def choose_device(name: str | None) -> torch.device:
-    """The named device, or else this rank's GPU, or else the CPU."""
-    kind, _, index = (name or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")
-    if kind == "cpu" and not index:
-        return torch.device("cpu")
-    if kind != "cuda" or not (index or "0").isdecimal():
-        raise ValueError(f"--device is {name!r}, but must be cpu, cuda or cuda:N")
-    number = int(index or os.environ.get("LOCAL_RANK", "0"))
-    if number >= torch.cuda.device_count():
-        raise ValueError(f"there is no cuda:{number}: {torch.cuda.device_count()} GPUs are visible")
-    return torch.device("cuda", number)
 
 
 def launched_ranks() -> int:
@@ -31,13 +20,13 @@ def launched_ranks() -> int:
 
 
 def is_first_rank() -> bool:
-    """Known before the ranks have met."""
+    """Works before the process group exists."""
     return launched_ranks() == 1 or int(os.environ.get("RANK", 0)) == 0
 
 
 @dataclass(frozen=True)
 class World:
-    """With one process, every method leaves its argument as it is."""
+    """This process's place among the ranks. With one rank, the collectives do nothing."""
 
     device: torch.device
     rank: int = 0
@@ -79,8 +68,8 @@ class World:
         return int(tensor)
 
     def on_main(self, action: Callable[[], T]) -> T:
-        """Runs `action` on rank 0. All ranks get its result or its refusal, so none is left
-        waiting and only rank 0 has to see the run folder."""
+        """Runs `action` on rank 0. Every rank gets its result or its error, so none is left
+        waiting, and only rank 0 needs access to the run folder."""
         if self.size == 1:
             return action()
         outcome: list[Any] = [None, None]
@@ -94,9 +83,9 @@ class World:
             raise outcome[1]
         return outcome[0]
 
-    def share(self, batch_size: int) -> slice:
+    def local_rows(self, batch_size: int) -> slice:
         """This rank's rows of the global batch."""
-        # Mixing pairs neighbours, so a rank's share must be even.
+        # Mixup and CutMix pair neighbouring images, so each rank needs an even number.
         if self.size > 1 and batch_size % (2 * self.size):
             raise ValueError(
                 f"--batch-size is {batch_size}, but {self.size} ranks need a multiple of "

@@ -1,6 +1,5 @@
 """Accuracy of a classifier, and k-NN accuracy of a backbone, with every image counted once."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +11,23 @@ import actfuse
 from actfuse_models import Backbone, SavedModel
 from actfuse_training.augment import Normalise
 from actfuse_training.config import Precision, RunConfig
-from actfuse_training.data import BatchSource, Dataset, Split, load_dataset
-from actfuse_training.data.folders import is_held_out_split
+from actfuse_training.data import BatchSource, Dataset, Split
+from actfuse_training.devices import default_precision
 from actfuse_training.distributed import World
-from actfuse_training.step import autocast, default_precision
+from actfuse_training.model_data import evaluation_data
+from actfuse_training.step import forward_context
 
 BATCH_SIZE = {"cuda": 1024, "cpu": 256}
 NEIGHBOURS = 20
 NEIGHBOUR_TEMPERATURE = 0.07
-MAX_BANK = 50_000
+MAX_BANK = 50_000  # training images among which k-NN looks for neighbours
 
 
 class NonFiniteOutput(ValueError):
     """The model overflows on some image, so it has no accuracy."""
 
 
-def _per_cent(hits: Tensor) -> float:
+def _percent(hits: Tensor) -> float:
     return 100 * int(hits.sum()) / len(hits)
 
 
@@ -44,7 +44,7 @@ def knn_predict(bank: Tensor, labels: Tensor, queries: Tensor, classes: int) -> 
 
 
 def class_balanced_scores(logits: Tensor, labels: Tensor) -> dict[str, float | None]:
-    """Mean recall in per cent, and mean one-against-rest AUC, over the classes that occur."""
+    """Mean recall in percent, and mean one-vs-rest AUC, over the classes that occur."""
     from sklearn.metrics import roc_auc_score  # slow to import, and needed once a run
 
     present = labels.unique()
@@ -89,7 +89,7 @@ class Evaluator:
         was_training = model.training
         model.eval()
         for images, _ in source.in_order(BATCH_SIZE[world.device.type], world.rank, world.size):
-            with autocast(world.device, self.precision):
+            with forward_context(world.device, self.precision):
                 outputs[row : row + len(images)] = model.logits(self.normalise(images))
             row += len(images)
         model.train(was_training)
@@ -103,24 +103,15 @@ class Evaluator:
             bank, bank_labels = self._outputs(model, "train")
             features, labels = self._outputs(model, "test")
             predictions = knn_predict(bank, bank_labels, features, self._dataset.num_classes)
-            return {"knn_accuracy": _per_cent(predictions == labels)}
+            return {"knn_accuracy": _percent(predictions == labels)}
         scores: dict[str, Any] = {}
         for name in ("test",) if self._dataset.val is None else ("val", "test"):
             logits, labels = self._outputs(model, name)
-            scores[f"{name}_accuracy"] = _per_cent(logits.argmax(1) == labels)
+            scores[f"{name}_accuracy"] = _percent(logits.argmax(1) == labels)
             scores[f"{name}_loss"] = float(F.cross_entropy(logits.double(), labels))
         if final:
             scores |= class_balanced_scores(logits.cpu(), labels.cpu())
         return scores
-
-
-def _relabelled(dataset: Dataset, classes: list[str], path: Path) -> Dataset:
-    """The test split under the model's own numbering: classes pair by name."""
-    if unknown := [name for name in dataset.classes if name not in classes]:
-        raise ValueError(f"{dataset.name} has the class {unknown[0]!r}, unknown to {path}")
-    numbers = torch.tensor([classes.index(name) for name in dataset.classes])
-    test = Split(dataset.test.images, numbers[dataset.test.labels])
-    return dataclasses.replace(dataset, classes=tuple(classes), val=None, test=test)
 
 
 def evaluate(
@@ -131,21 +122,15 @@ def evaluate(
     device: str | None = None,
     precision: Precision | None = None,
     eval_images: int | None = None,
+    bit_depth: int | None = None,
+    class_level: int | None = None,
 ) -> dict[str, Any]:
     """Rebuilds a run's model and scores it on the test split of `data`, by default its own."""
-    RunConfig(precision=precision, eval_images=eval_images)  # refuses what training would
+    reading = {"bit_depth": bit_depth, "class_level": class_level}
+    RunConfig(precision=precision, eval_images=eval_images).replace(**reading)  # checks the values
     saved = SavedModel.read(path)
-    notes = saved.notes
-    if not {"data", "classes", "mean", "std", "input_scale"} <= notes.keys():
-        raise ValueError(f"{saved.path} is not from a training run: it records no input scaling")
-    folder = Path(data or notes["data"]).expanduser().absolute()
-    if folder != Path(notes["data"]) and is_held_out_split(folder):
-        # As a set of its own it would be split again, and only a fifth of it scored.
-        raise ValueError(f"{folder} is one split of a set: give --data {folder.parent}")
-    model = saved.build(fused=fused_act)
-    dataset = load_dataset(data or notes["data"], img_size=saved.spec.img_size)
-    if saved.spec.num_classes:
-        dataset = _relabelled(dataset, notes["classes"], saved.path)
+    model, notes = saved.build(fused=fused_act), saved.notes
+    dataset = evaluation_data(saved, data, **reading)
     world = World.join(device)
     normalise = Normalise(notes["mean"], notes["std"], notes["input_scale"]).to(world.device)
     precision = precision or default_precision(world.device)

@@ -6,6 +6,7 @@ import platform
 import time
 from importlib.metadata import version
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,16 +15,17 @@ from actfuse_models.weights import MODEL_FILE
 from actfuse_training.data import Dataset
 from actfuse_training.evaluation import Evaluator, NonFiniteOutput
 from actfuse_training.interrupts import Interrupted, deferred_signals
+from actfuse_training.model_data import data_notes
 from actfuse_training.monitor import Monitor
 from actfuse_training.probe import Probe
 from actfuse_training.run_folder import CHECKPOINT, RESULT, Record, RunFolder
 from actfuse_training.step import TrainingStep
 
-READ_INTERVAL = {"cuda": 50, "cpu": 1}  # steps between host reads, which cost a CPU nothing
+READ_INTERVAL = {"cuda": 50, "cpu": 1}  # steps between reads of the metrics, which stall a GPU
 KNN_EVALUATIONS = 10  # in a DINO run, besides the one after its first epoch
 COLLAPSED_BELOW = 1e-3  # nats of information in the teacher's output
-# An epoch's end gets a checkpoint unless saving would take over this share of the time.
-CHECKPOINT_SHARE = 0.02
+# Each epoch ends with a checkpoint, unless saving would take more than this fraction of the time.
+CHECKPOINT_TIME_FRACTION = 0.02
 CHECKPOINT_SECONDS = 60  # within an epoch
 
 
@@ -31,8 +33,15 @@ class Loop:
     """Trains `step` to the end of its plan, and keeps `folder` up to date."""
 
     def __init__(
-        self, step: TrainingStep, dataset: Dataset, folder: RunFolder, monitor: Monitor
+        self,
+        step: TrainingStep,
+        dataset: Dataset,
+        folder: RunFolder,
+        monitor: Monitor,
+        *,
+        pretraining_images: np.ndarray,
     ) -> None:
+        self._pretraining_images = pretraining_images
         self.step, self.dataset, self.folder, self.monitor = step, dataset, folder, monitor
         self.config, self.plan, self.world = step.config, step.plan, step.world
         self.evaluator = Evaluator(
@@ -40,11 +49,11 @@ class Loop:
         )
         self.probe = Probe(step, dataset)
         self.records: list[Record] = []  # one for each finished epoch
-        self.seconds = 0.0  # in steps alone
+        self.seconds = 0.0  # spent in training steps
         self._saved_at, self._save_took = 0.0, 0.0
-        self._weights = step.objective.product.state_dict()
-        self._selects = self.config.phase == "finetune" and dataset.val is not None
-        self._best = {name: w.clone() for name, w in self._weights.items() if self._selects}
+        self._weights = step.objective.output_model.state_dict()
+        self._keeps_best = self.config.phase == "finetune" and dataset.val is not None
+        self._best = {name: w.clone() for name, w in self._weights.items() if self._keeps_best}
 
     def _state(self) -> dict[str, Tensor]:
         return self.step.state() | {f"best.{name}": w for name, w in self._best.items()}
@@ -79,7 +88,7 @@ class Loop:
         self._save_took = self._saved_at - began
 
     def _save_if_due(self, *, forced: bool) -> None:
-        pause = self._save_took / CHECKPOINT_SHARE
+        pause = self._save_took / CHECKPOINT_TIME_FRACTION
         if self.step.done % self.plan.steps_per_epoch:
             pause = max(pause, CHECKPOINT_SECONDS)
         if forced or time.monotonic() - self._saved_at >= pause:
@@ -133,12 +142,12 @@ class Loop:
         return None
 
     def _measure(self, epoch: int) -> Record:
-        """What is measured on the model after each epoch. Every rank runs it; it trains nothing."""
+        """The scores and saturation after an epoch. Every rank must call it."""
         record: Record = {}
         interval = math.ceil(self.plan.epochs / KNN_EVALUATIONS)
         knn_due = epoch % interval == 0 or epoch in (1, self.plan.epochs)
         if self.config.phase == "finetune" or knn_due:
-            record |= self.evaluator.scores(self.step.objective.product)
+            record |= self.evaluator.scores(self.step.objective.output_model)
         return record | self.probe.measure(self.records, self.monitor.note)
 
     def _end_epoch(self, metrics: dict[str, Tensor]) -> None:
@@ -148,7 +157,8 @@ class Loop:
             finite = values[values.isfinite()]  # an fp16 step that overflowed has no norm
             if name != "diverged" and len(finite):
                 record[name] = float(finite.mean())
-        record |= self._measure(epoch)
+        with self.step.peak_memory.excluded():
+            record |= self._measure(epoch)
         if "teacher_information" in record:
             record["collapsed"] = self._collapsed(record["teacher_information"])
             if record["collapsed"] and not any(past["collapsed"] for past in self.records):
@@ -159,27 +169,27 @@ class Loop:
                 )
         record["step_losses"] = [float(f"{loss:.8g}") for loss in metrics["loss"].tolist()]
         self.records.append(record)
-        if self._selects and self._selected() is record:
+        if self._keeps_best and self._reported_epoch() is record:
             for name, weight in self._weights.items():
                 self._best[name].copy_(weight)
         self.world.on_main(lambda: self.folder.log(record))
         self.monitor.epoch(record)
 
     def _collapsed(self, information: float) -> bool:
-        # A new CaiT's output hardly depends on the image, so it has the warm-up to start to.
+        # A new CaiT's output hardly depends on the image, so allow that during the warm-up.
         recipe = self.config.recipe
         warming_up = self.step.done <= self.plan.span(recipe.warmup, recipe)
         had_some = any(past["teacher_information"] >= COLLAPSED_BELOW for past in self.records)
         return information < COLLAPSED_BELOW and (had_some or not warming_up)
 
-    def _selected(self) -> Record:
-        """The epoch that is reported: the last, or the best on a true validation split."""
-        if self._selects:
+    def _reported_epoch(self) -> Record:
+        """The epoch that is reported: the last, or the best on the validation split."""
+        if self._keeps_best:
             return max(self.records, key=lambda record: record["val_accuracy"])
         return self.records[-1]
 
     def _final_scores(self) -> Record:
-        selected = self._selected()
+        selected = self._reported_epoch()
         scores = {"reported_epoch": selected["epoch"], "train_loss": selected["loss"]}
         scores["test_images"] = len(self.evaluator.source("test"))
         if self.config.phase == "pretrain":
@@ -189,16 +199,17 @@ class Loop:
             return scores | {"test_accuracy": selected["knn_accuracy"]}
         for name, weight in self._best.items():
             self._weights[name].copy_(weight)
-        luckiest = max(self.records, key=lambda record: record["test_accuracy"])
+        best_on_test = max(self.records, key=lambda record: record["test_accuracy"])
         return scores | {
-            **self.evaluator.scores(self.step.objective.product, final=True),
-            "optimistic_best_test_accuracy": luckiest["test_accuracy"],
-            "optimistic_best_test_epoch": luckiest["epoch"],
+            **self.evaluator.scores(self.step.objective.output_model, final=True),
+            "optimistic_best_test_accuracy": best_on_test["test_accuracy"],
+            "optimistic_best_test_epoch": best_on_test["epoch"],
         }
 
     def _result(self, diverged_step: int | None) -> Record:
         step, device = self.step, self.step.device
         on_gpu = device.type == "cuda"
+        peak_memory = step.peak_memory.read()  # before the final evaluation
         result = {
             "version": storage.VERSION,
             "status": "completed" if diverged_step is None else "diverged",
@@ -220,21 +231,13 @@ class Loop:
             "host": f"{platform.platform(terse=True)}, CPU threads: {torch.get_num_threads()}",
             "train_seconds": self.seconds,
             "images_per_second": step.done * self.plan.batch_size / self.seconds,
-            "peak_memory_bytes": self.probe.peak_memory() if on_gpu else None,
+            "peak_memory_bytes": peak_memory,
             "versions": {name: version(name) for name in ("torch", "triton", "timm")},
         }
 
     def _write(self, result: Record) -> None:
         """The result comes last: a folder that has one is finished."""
         if result["status"] == "completed":
-            dataset = self.dataset
-            save_model(
-                self.step.objective.product,
-                self.folder.path / MODEL_FILE,
-                data=self.config.data,
-                classes=dataset.classes,
-                mean=dataset.mean,
-                std=dataset.std,
-                input_scale=self.config.input_scale,
-            )
+            notes = data_notes(self.config, self.dataset, self._pretraining_images)
+            save_model(self.step.objective.output_model, self.folder.path / MODEL_FILE, **notes)
         storage.save_json(self.folder.path / RESULT, result)

@@ -1,4 +1,4 @@
-"""How a run tells of its progress."""
+"""How a run reports its progress."""
 
 import sys
 import time
@@ -6,6 +6,8 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from actfuse_training.data import Dataset
 
 _LOG_SECONDS = 10
 
@@ -15,6 +17,10 @@ class Monitor:
 
     def note(self, text: str) -> None:
         print(text, file=sys.stderr)
+
+    def data(self, dataset: Dataset) -> None:
+        """The run is about to train on `dataset`."""
+        self.note(dataset.summary())
 
     def begin(self, label: str, done: int, total: int) -> None:
         """Training starts, at step `done` of `total`."""

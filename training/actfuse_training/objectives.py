@@ -1,4 +1,4 @@
-"""What differs between the two phases: the networks, the views and the loss."""
+"""What differs between DINO and fine-tuning: the networks, the views and the loss."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -24,10 +24,10 @@ Values = Mapping[str, Tensor]  # each schedule at this step
 
 
 class Objective(ABC):
-    """One phase. Its methods run inside the captured step, so they read nothing on the host."""
+    """One phase. Its methods run inside a CUDA graph, so they must not read values on the host."""
 
     model: Backbone  # the one that takes gradients
-    product: Backbone  # the one that is evaluated and saved
+    output_model: Backbone  # the one that is evaluated and saved
     augment: MultiCrop | FinetuneAugment
     optimizer: FlatAdamW
     views: int  # of each image
@@ -40,12 +40,12 @@ class Objective(ABC):
         """The loss, and whatever `finish` needs. Changes no state."""
 
     def finish(self, outputs: Tensor, values: Values, world: World) -> list[Tensor]:
-        """What follows the weights' update. Returns this rank's value of each of `metrics`."""
+        """Runs after the optimizer's step. Returns this rank's value of each of `metrics`."""
         return []
 
     @abstractmethod
     def state(self) -> dict[str, Tensor]:
-        """The live tensors that a checkpoint must hold, apart from the optimizer's."""
+        """The tensors that a checkpoint must hold, apart from the optimizer's. Not copies."""
 
 
 def _prefixed(prefix: str, module: nn.Module) -> dict[str, Tensor]:
@@ -74,7 +74,7 @@ class Supervised(Objective):
         device: torch.device,
     ) -> None:
         spec = model.spec
-        self.model = self.product = model.to(device)
+        self.model = self.output_model = model.to(device)
         self.augment = FinetuneAugment(style, spec.img_size, normalise, spec.num_classes).to(device)
         self.criterion = sigmoid_error if config.loss == "sigmoid" else cross_entropy
         self.optimizer = FlatAdamW(
@@ -101,7 +101,7 @@ def dino_loss(
     """
     log_probs = F.log_softmax(student.float() / STUDENT_TEMPERATURE, dim=-1)
     probs = F.softmax((teacher.float() - centre) / temperature, dim=-1)
-    # Each teacher view meets the other global view and every local view.
+    # Each teacher view pairs with the other global view and every local view.
     others = log_probs[:2].flip(0) + log_probs[2:].sum(0)
     return -(probs * others).sum(-1).mean() / (student.shape[0] - 1), probs
 
@@ -111,8 +111,8 @@ def _entropy(probs: Tensor) -> Tensor:
 
 
 class Dino(Objective):
-    # Information is the entropy of the batch's mean output less the mean entropy. It is zero when
-    # every image gets the same output, be that uniform or a single prototype.
+    # Information is the entropy of the batch's mean output minus the mean entropy. It is zero when
+    # every image gets the same output, whether uniform or a single prototype.
     metrics = ("teacher_entropy", "teacher_information")
 
     def __init__(
@@ -126,9 +126,9 @@ class Dino(Objective):
         hidden, bottleneck, outputs = config.recipe.head
         head = DinoHead(model.num_features, hidden=hidden, bottleneck=bottleneck, outputs=outputs)
         self.model, self.head = model.to(device), head.to(device)
-        self.product, self.teacher_head = copy.deepcopy(model), copy.deepcopy(head)
+        self.output_model, self.teacher_head = copy.deepcopy(model), copy.deepcopy(head)
         self.student = nn.ModuleDict({"backbone": model, "head": head})
-        self.teacher = nn.ModuleDict({"backbone": self.product, "head": self.teacher_head})
+        self.teacher = nn.ModuleDict({"backbone": self.output_model, "head": self.teacher_head})
         self.teacher.eval().requires_grad_(False)
         self.augment = MultiCrop(style, model.spec.img_size, normalise).to(device)
         self.views = 2 + style.local_views
@@ -145,7 +145,7 @@ class Dino(Objective):
         batch = len(images)
         full, small = run(self.augment, images, draws)
         with torch.no_grad():
-            teacher = run(self.teacher_head, self.product.features(full, None, run))
+            teacher = run(self.teacher_head, self.output_model.features(full, None, run))
         features = [
             self.model.features(views, views_keep.contiguous(), run)
             for views, views_keep in zip(

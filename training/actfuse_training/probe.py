@@ -1,4 +1,4 @@
-"""The saturation probe of a run: the same images and views after every epoch."""
+"""Measures saturation after every epoch, always on the same images and augmentations."""
 
 import dataclasses
 import math
@@ -13,7 +13,7 @@ from actfuse.fusing import find_mlps
 from actfuse_models import Backbone
 from actfuse_training.data import Dataset
 from actfuse_training.run_folder import Record
-from actfuse_training.step import TrainingStep, autocast
+from actfuse_training.step import TrainingStep, forward_context
 
 PROBE_IMAGES = 64  # or one batch, if that is smaller
 
@@ -43,11 +43,6 @@ class Probe:
         temperature = torch.tensor(step.config.recipe.teacher_temperature[1], device=step.device)
         self._values = {"teacher_temperature": temperature}
         self._mlps = find_mlps(objective.model)
-        self._peak = 0
-
-    def peak_memory(self) -> int:
-        """The run's peak on its GPU, without the probe's eager layers, which could exceed it."""
-        return max(self._peak, torch.cuda.max_memory_allocated(self.step.device))
 
     def _scaled_loss(self, output: Tensor) -> Tensor:
         batch = self._images, self._labels, self._draws, self._keep
@@ -55,16 +50,12 @@ class Probe:
         return loss * self.step.loss_scale
 
     def layers(self) -> list[Saturation]:
-        step, on_gpu = self.step, self.step.device.type == "cuda"
-        if on_gpu:
-            self._peak = self.peak_memory()
-        with autocast(step.device, step.precision):
+        step = self.step
+        with forward_context(step.device, step.precision):
             inputs = step.normalise(self._images)
             layers = measure_saturation(
                 _TrainingForward(step.objective.model), inputs, self._scaled_loss, mlps=self._mlps
             )
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats(step.device)
         scale = float(step.loss_scale)
         return [
             dataclasses.replace(layer, grad_norm=layer.grad_norm and layer.grad_norm / scale)

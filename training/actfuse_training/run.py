@@ -2,16 +2,25 @@
 
 import contextlib
 import dataclasses
-import gc
 from pathlib import Path
+
+import numpy as np
 
 from actfuse.activations import get_activation
 from actfuse_models import SavedModel
 from actfuse_training.config import RunConfig
-from actfuse_training.data import DATASET_NAMES, Dataset, load_dataset
-from actfuse_training.distributed import World, choose_device, is_first_rank
+from actfuse_training.data import Dataset
+from actfuse_training.data.seen import decode_hashes, encode_hashes, image_hashes
+from actfuse_training.devices import choose_device
+from actfuse_training.distributed import World, is_first_rank
 from actfuse_training.loop import Loop
+from actfuse_training.model_data import (
+    require_unseen_images,
+    training_hashes,
+    without_trained_images,
+)
 from actfuse_training.monitor import Monitor, Silence
+from actfuse_training.resolve import dataset_for
 from actfuse_training.run_folder import (
     CHECKPOINT,
     FINGERPRINT,
@@ -19,45 +28,18 @@ from actfuse_training.run_folder import (
     RunFolder,
     check_request,
     fresh_folder,
+    is_actfuse_run,
+    locked_folder,
+    read_config,
     read_result,
+    require_model,
 )
 from actfuse_training.step import TrainingStep
 
 RUNS = Path("runs")
-_PAPER_DIGITS_SIZE = 32  # the paper's models need more pixels than digits have
-
-
-def dataset_for(config: RunConfig) -> Dataset:
-    upscales = config.on_digits and config.preset_name == "paper"
-    img_size = config.img_size or (_PAPER_DIGITS_SIZE if upscales else None)
-    return load_dataset(config.data, img_size=img_size)
-
-
-def _load_pretrained(step: TrainingStep, path: str) -> Path:
-    saved, config = SavedModel.read(path), step.config
-    scale = saved.notes.get("input_scale", config.input_scale)
-    if scale != config.input_scale:
-        raise ValueError(
-            f"{saved.path} was trained with --input-scale {scale}, not {config.input_scale}"
-        )
-    saved.copy_backbone(step.objective.model, allow_act_change=config.allow_act_change)
-    return saved.path
-
-
-def _open_folder(
-    folder: RunFolder, step: TrainingStep, dataset: Dataset, *, resume: bool, overwrite: bool
-) -> Record | None:
-    """Readies the folder and the initial weights. Returns the result if the run has one already."""
-    pretrained = step.config.pretrained
-    if pretrained is not None and not (resume and (folder.path / CHECKPOINT).exists()):
-        source = _load_pretrained(step, pretrained)
-        if source.parent == folder.path.resolve():
-            raise ValueError(f"--out {folder.path} holds the pretrained weights: choose another")
-    settings = dataclasses.asdict(step.config) | {FINGERPRINT: dataset.fingerprint}
-    if folder.claim(settings, resume=resume, overwrite=overwrite):
-        return read_result(folder.path)
-    folder.start(settings)
-    return None
+# In config.json: the hashes of the images that the pretrained weights were trained on, and that are
+# not among this run's own training images.
+_PRETRAINING_IMAGES = "pretraining_images"
 
 
 def run_phase(
@@ -72,34 +54,78 @@ def run_phase(
     """Trains one phase in the folder `out`, by default a new one, and returns its result.
 
     With `resume` it continues the run there, returns its result if it has ended, or starts it if
-    there is none. Divergence is a result. A mistake raises `ValueError`, and a signal
-    `Interrupted`. `dataset` stands in for loading `config.data`.
+    there is none. A diverged run returns a result too. Bad input raises `ValueError`, and a signal
+    raises `Interrupted`. If `dataset` is given, `config.data` is not loaded.
     """
-    # Loading the data can take minutes, so the quick refusals come first.
+    # Loading the data can take minutes, so the quick checks come first.
     get_activation(config.act)
     choose_device(config.device)
     check_request(out, resume=resume, overwrite=overwrite)
     if config.pretrained is not None and not resume and is_first_rank():
         SavedModel.read(config.pretrained)
-    if dataset is None:
-        dataset = dataset_for(config)
-    location = Path(config.data).expanduser().absolute()
-    if config.data.lower() not in DATASET_NAMES and location.exists():
-        config = config.replace(data=str(location))  # `evaluate` may run from another folder
+    if resume and out and is_actfuse_run(Path(out)):
+        config = config.replace(data_version=read_config(Path(out)).data_version)
+    data = dataset_for(config) if dataset is None else dataset
 
     world = World.join(config.device)
     monitor = (monitor or Monitor()) if world.is_main else Silence()
-    if world.device.type == "cuda":
-        gc.collect()  # an earlier run's tensors must not count towards this one's peak
-    step = TrainingStep(config, dataset, world)
+    step = TrainingStep(config, data, world)
     path = Path(out) if out else world.on_main(lambda: fresh_folder(RUNS, config.phase))
-    with contextlib.closing(RunFolder(path)) as folder, contextlib.ExitStack() as cleanup:
+    folder = RunFolder(path)
+    with contextlib.ExitStack() as cleanup:
         cleanup.callback(step.release)
         result = world.on_main(
-            lambda: _open_folder(folder, step, dataset, resume=resume, overwrite=overwrite)
+            lambda: _open_folder(folder, step, data, cleanup, resume=resume, overwrite=overwrite)
         )
         if result is not None:
             return result
-        loop = Loop(step, dataset, folder, monitor)
+        hashes = decode_hashes(world.on_main(folder.settings).get(_PRETRAINING_IMAGES, ""))
+        unseen = without_trained_images(data, hashes, str(config.pretrained))
+        loop = Loop(step, unseen, folder, monitor, pretraining_images=hashes)
         loop.restore()
+        monitor.data(unseen)
         return loop.run()
+
+
+def _open_folder(
+    folder: RunFolder,
+    step: TrainingStep,
+    dataset: Dataset,
+    cleanup: contextlib.ExitStack,
+    *,
+    resume: bool,
+    overwrite: bool,
+) -> Record | None:
+    """Locks and prepares the folder, and loads any pretrained weights.
+
+    Returns the result if the run has already ended.
+    """
+    settings = dataclasses.asdict(step.config) | {FINGERPRINT: dataset.fingerprint}
+    has_weights = resume and ((folder.path / CHECKPOINT).exists() or read_result(folder.path))
+    if step.config.pretrained is not None and not has_weights:
+        saved = _load_pretrained(step, step.config.pretrained)
+        if saved.path.parent == folder.path.resolve():
+            raise ValueError(f"--out {folder.path} holds the pretrained weights: choose another")
+        hashes = np.setdiff1d(training_hashes(saved), image_hashes(dataset.train))
+        require_unseen_images(dataset, hashes, saved.path)
+        settings[_PRETRAINING_IMAGES] = encode_hashes(hashes)
+
+    cleanup.enter_context(locked_folder(folder.path))
+    continuing = folder.continues(settings, resume=resume, overwrite=overwrite)
+    if continuing and (result := read_result(folder.path)):
+        if result["status"] == "completed":
+            require_model(folder.path)
+        return result
+    folder.start(settings, continuing=continuing)
+    return None
+
+
+def _load_pretrained(step: TrainingStep, path: str) -> SavedModel:
+    saved, config = SavedModel.read(path), step.config
+    scale = saved.notes.get("input_scale", config.input_scale)
+    if scale != config.input_scale:
+        raise ValueError(
+            f"{saved.path} was trained with --input-scale {scale}, not {config.input_scale}"
+        )
+    saved.copy_backbone(step.objective.model, allow_act_change=config.allow_act_change)
+    return saved

@@ -1,12 +1,10 @@
-"""A run's files, and the rules that keep them: one writer, and no overwriting unasked."""
+"""A run's files. One process writes them, and nothing is overwritten unless the user asks."""
 
 import contextlib
 import dataclasses
-import fcntl
 import itertools
 import json
-import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +12,21 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from actfuse.files import remove_partial_writes
 from actfuse_models import storage
 from actfuse_models.weights import MODEL_FILE
-from actfuse_training.config import RunConfig, option
+from actfuse_training.config import ADDED_SETTINGS, DATA_ACCESS, EXECUTION, RunConfig, option
+from actfuse_training.locks import locked
 
 CONFIG = "config.json"
 METRICS = "metrics.jsonl"
 EVENTS = "events.out.tfevents.actfuse"
 CHECKPOINT = "checkpoint.safetensors"
 RESULT = "result.json"
-# In the order of removal: what is left of an interrupted removal is still an earlier, valid state.
+# In the order of removal, so that an interrupted removal leaves a valid earlier state.
 _FILES = (RESULT, MODEL_FILE, CHECKPOINT, EVENTS, METRICS, CONFIG)
 
-# These change how a step runs, not what it computes, so a run may resume under other values.
-# The data may move: its fingerprint is compared instead.
-_FREE_ON_RESUME = ("device", "compile", "cuda_graph", "data")
-
-FINGERPRINT = "data_fingerprint"
+FINGERPRINT = "data_fingerprint"  # beside the settings in config.json
 
 Record = dict[str, Any]
 
@@ -52,6 +48,14 @@ def holds_run(path: Path) -> bool:
     return any((path / name).exists() for name in _FILES)
 
 
+def is_actfuse_run(path: Path) -> bool:
+    """Other programs use the same file names, but config.json is written first and removed last."""
+    try:
+        return FINGERPRINT in json.loads((path / CONFIG).read_bytes())
+    except (OSError, ValueError, TypeError):
+        return False
+
+
 def check_request(out: Path | str | None, *, resume: bool, overwrite: bool) -> None:
     if resume and overwrite:
         raise ValueError("--resume and --overwrite contradict each other: give one")
@@ -68,43 +72,79 @@ def occupied(path: Path) -> ValueError:
 
 def read_config(path: Path) -> RunConfig:
     """The settings of the run in `path`."""
-    saved = storage.load_json(path / CONFIG)
+    saved = ADDED_SETTINGS | storage.load_json(path / CONFIG)
     names = [field.name for field in dataclasses.fields(RunConfig)]
     if missing := [name for name in names if name not in saved]:
         raise ValueError(f"{path / CONFIG} is not a run's settings: it lacks {missing[0]!r}")
     return RunConfig(**{name: saved[name] for name in names})
 
 
-def read_metrics(path: Path) -> list[Record]:
-    """One record for each finished epoch. A crash can leave a last line without its end."""
-    lines = (path / METRICS).read_bytes().split(b"\n")[:-1]
-    return [json.loads(line) for line in lines]
+def _lost_file(path: Path, problem: str) -> ValueError:
+    """For a file that a finished run should have."""
+    if (path.parent / CHECKPOINT).exists():
+        remedy = f"delete {RESULT} beside it and resume, which writes it again from the checkpoint"
+    else:
+        remedy = "restore it, or delete that folder and run it again"
+    return ValueError(f"{path} {problem}: {remedy}")
+
+
+def read_metrics(path: Path, *, epochs: int = 0) -> list[Record]:
+    """One record for each finished epoch, of which there must be at least `epochs`."""
+    try:
+        lines = (path / METRICS).read_bytes().split(b"\n")[:-1]  # a crash can cut the last short
+        records = [json.loads(line) for line in lines]
+        if [record["epoch"] for record in records] != list(range(1, len(records) + 1)):
+            raise ValueError
+    except FileNotFoundError:
+        raise _lost_file(path / METRICS, "is missing") from None
+    except (ValueError, KeyError, TypeError):
+        raise _lost_file(path / METRICS, "is damaged") from None
+    if len(records) < epochs:
+        raise _lost_file(path / METRICS, f"has {len(records)} of the run's {epochs} epochs")
+    return records
 
 
 def read_result(path: Path) -> Record | None:
-    return storage.load_json(path / RESULT) if (path / RESULT).exists() else None
+    """None if the run has not ended. `folder` is where it is now: it may have been moved."""
+    if not (path / RESULT).exists():
+        return None
+    return storage.load_json(path / RESULT) | {"folder": str(path)}
+
+
+def require_model(path: Path) -> None:
+    """Of a completed run."""
+    if not (path / MODEL_FILE).is_file():
+        raise _lost_file(path / MODEL_FILE, "is missing, though the run has finished")
+
+
+@contextlib.contextmanager
+def locked_folder(path: Path) -> Iterator[None]:
+    """Creates the folder of a run or study if necessary, and keeps other processes out of it."""
+
+    def refuse() -> None:
+        raise ValueError(f"another process is using {path}")
+
+    if path.is_file():
+        raise ValueError(f"--out {path} is a file, not a folder")
+    with locked(path / ".lock", refuse):
+        yield
 
 
 class RunFolder:
-    """Holds the folder's lock from `claim` to `close`. The system drops it if the process dies."""
+    """Writes a run's settings and logs. The caller holds `locked_folder(path)`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock: int | None = None
 
-    def claim(self, settings: Record, *, resume: bool, overwrite: bool) -> bool:
-        """Locks the folder, and tells whether a run there is to be continued. Removes nothing."""
-        if self.path.is_file():
-            raise ValueError(f"--out {self.path} is a file, not a folder")
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"another process is using {self.path}") from None
+    def continues(self, settings: Record, *, resume: bool, overwrite: bool) -> bool:
+        """Whether a run in the folder is to be continued. Raises if it is in the way."""
         if not holds_run(self.path):
             return False
-        self._require_ours()
+        if not is_actfuse_run(self.path):
+            found = next(name for name in reversed(_FILES) if (self.path / name).exists())
+            raise ValueError(
+                f"{self.path / found} is not part of an actfuse run: choose another --out"
+            )
         if overwrite:
             return False
         if not resume:
@@ -112,29 +152,32 @@ class RunFolder:
         self._require_same(settings)
         return True
 
-    def _require_ours(self) -> None:
-        """Other programs use the same file names. A run's settings come first and go last."""
-        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-            if FINGERPRINT in json.loads((self.path / CONFIG).read_bytes()):
-                return
-        found = next(name for name in reversed(_FILES) if (self.path / name).exists())
-        raise ValueError(f"{self.path / found} is not part of an actfuse run: choose another --out")
-
     def _require_same(self, settings: Record) -> None:
-        saved = storage.load_json(self.path / CONFIG)
+        saved = self.settings()
+        may_differ = [*EXECUTION, *DATA_ACCESS]
+        trained = any((self.path / name).exists() for name in (CHECKPOINT, RESULT))
+        if not trained and saved.get("pretrained") and settings["pretrained"]:
+            may_differ.append("pretrained")  # they are still to be loaded, and may have moved
         changes = [
-            f"{option(name)} was {saved.get(name)!r}, now {value!r}"
-            for name, value in settings.items()
-            if name not in (*_FREE_ON_RESUME, FINGERPRINT) and saved.get(name) != value
+            f"{option(name)} was {saved.get(name)!r}, now {settings[name]!r}"
+            for name in (field.name for field in dataclasses.fields(RunConfig))
+            if name not in may_differ and saved.get(name) != settings[name]
         ]
         if saved.get(FINGERPRINT) != settings[FINGERPRINT]:
             changes.append(f"the data has changed (--data was {saved.get('data')!r})")
         if changes:
             raise ValueError(f"cannot resume {self.path}: {'; '.join(changes)}")
 
-    def start(self, settings: Record) -> None:
+    def settings(self) -> Record:
+        return storage.load_json(self.path / CONFIG)
+
+    def start(self, settings: Record, *, continuing: bool) -> None:
+        """Saves the settings. Unless `continuing`, it first removes the run that is there."""
+        settings = self.settings() | settings if continuing else settings
         for name in _FILES:
-            (self.path / name).unlink(missing_ok=True)
+            remove_partial_writes(self.path / name)
+            if not continuing:
+                (self.path / name).unlink(missing_ok=True)
         storage.save_json(self.path / CONFIG, settings)
 
     def rewind(self, records: list[Record]) -> None:
@@ -152,11 +195,6 @@ class RunFolder:
         # Not SummaryWriter: it writes from a thread, where a full disk would hang the run.
         with (self.path / EVENTS).open("ab") as file:
             RecordWriter(file).write(_event(record))
-
-    def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
 
 
 def _line(record: Record) -> bytes:

@@ -1,4 +1,4 @@
-"""Everything that varies by step, worked out in advance as one table."""
+"""The learning rate and the other schedules, computed in advance for every step."""
 
 import math
 from dataclasses import dataclass
@@ -19,10 +19,11 @@ class Plan:
 
     @classmethod
     def of(cls, config: RunConfig, train_images: int) -> "Plan":
-        recipe = config.recipe
-        batch_size = config.batch_size or recipe.batch_size
-        per_epoch = max(1, train_images * recipe.passes // batch_size)
-        steps = (config.epochs or recipe.epochs) * per_epoch
+        config = config.with_preset()
+        batch_size, epochs = config.batch_size, config.epochs
+        assert batch_size and epochs
+        per_epoch = max(1, train_images * config.recipe.passes // batch_size)
+        steps = epochs * per_epoch
         steps = min(steps, config.max_steps or steps)
         if steps > MAX_STEPS:
             raise ValueError(f"the run has {steps:,} steps, and the limit is {MAX_STEPS:,}")
@@ -33,7 +34,7 @@ class Plan:
         return math.ceil(self.steps / self.steps_per_epoch)
 
     def span(self, epochs: float, recipe: Recipe) -> float:
-        """The steps in that many of the recipe's epochs; in a shorter run, the same share."""
+        """The steps in that many epochs, scaled down if the run is shorter than the recipe."""
         return epochs * min(self.steps_per_epoch, self.steps / recipe.epochs)
 
 
@@ -61,8 +62,8 @@ def schedules(config: RunConfig, plan: Plan) -> dict[str, Tensor]:
         "weight_decay": _cosine(*recipe.weight_decay, step / plan.steps),
     }
     if config.phase == "pretrain":
-        heating = plan.span(recipe.teacher_warmup, recipe)
-        table["teacher_temperature"] = _linear(*recipe.teacher_temperature, step / heating)
+        teacher_warmup = plan.span(recipe.teacher_warmup, recipe)
+        table["teacher_temperature"] = _linear(*recipe.teacher_temperature, step / teacher_warmup)
         table["momentum"] = _cosine(recipe.momentum, 1.0, step / plan.steps)
         table["frozen"] = step < plan.span(1, recipe)
     return {name: values.float() for name, values in table.items()}

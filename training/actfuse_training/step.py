@@ -7,6 +7,7 @@ from device tensors alone, so a CUDA graph of it can be replayed for the whole r
 import contextlib
 import gc
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,8 +21,11 @@ from actfuse_models.backbones import Run
 from actfuse_training.augment import Normalise, get_style
 from actfuse_training.config import Precision, RunConfig
 from actfuse_training.data import BatchSource, Dataset
+from actfuse_training.devices import default_precision
 from actfuse_training.distributed import World
+from actfuse_training.memory import PeakMemory
 from actfuse_training.objectives import Dino, Objective, Supervised, Values
+from actfuse_training.resolve import resolve
 from actfuse_training.sampling import epoch_order, stream_seed
 from actfuse_training.schedules import Plan, schedules
 
@@ -30,20 +34,34 @@ INITIAL_LOSS_SCALE = 2.0**16
 MAX_LOSS_SCALE = 2.0**24
 LOSS_SCALE_PATIENCE = 2000  # steps without overflow before the scale doubles
 WARM_UP_STEPS = 3
-# All regions share one compiled function, and Swin alone gives it about thirty variants.
+# One compiled function runs every piece of the step, and Swin alone needs about thirty variants.
 _MAX_VARIANTS = 4096
-
-
-def default_precision(device: torch.device) -> Precision:
-    if device.type != "cuda":
-        return "fp32"
-    return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+# Capture streams are reused, because torch 2.11 never frees a stream's cuBLAS workspaces. Two live
+# graphs must not share one: later versions free its workspaces when either graph is destroyed.
+_free_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 def autocast(device: torch.device, precision: Precision) -> contextlib.AbstractContextManager[Any]:
     if precision == "fp32":
         return contextlib.nullcontext()
     return torch.autocast(device.type, DTYPES[precision], cache_enabled=False)
+
+
+@contextlib.contextmanager
+def forward_context(device: torch.device, precision: Precision) -> Iterator[None]:
+    """Autocast, with cuDNN's attention switched off.
+
+    cuDNN's backward pass is reported to give NaN when a row's logsumexp is under -88.7
+    (pytorch/pytorch#196678), which large initial weights can reach. A study would count that as the
+    activation diverging. The forward pass chooses the backend for both, also under torch.compile.
+    """
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        with autocast(device, precision):
+            yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def _region(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -53,29 +71,19 @@ def _region(function: Callable[..., Any], *arguments: Any) -> Any:
 class TrainingStep:
     """Call it to train on the next batch. It needs no run folder, and never waits for the GPU.
 
-    `config` becomes the settings with every open one filled in. A call past the plan's last step
-    trains on at the schedules' last values.
+    `self.config` is `config` with its defaults filled in. Calls after the plan's last step keep
+    training, at the schedules' last values.
     """
 
     def __init__(self, config: RunConfig, dataset: Dataset, world: World | None = None) -> None:
         self.world = world or World.join(config.device)
         self.device = device = self.world.device
+        self.peak_memory = PeakMemory(device)
+        self.config = config = resolve(config, dataset, device)
         self.plan = Plan.of(config, len(dataset.train))
         self.precision = config.precision or default_precision(device)
         self.normalise = Normalise(dataset.mean, dataset.std, config.input_scale).to(device)
         self.objective = self._build_objective(config, dataset)
-        spec = self.objective.model.spec
-        self.config = config.replace(
-            act=spec.act,
-            depth=spec.depth,
-            img_size=spec.img_size,
-            augment=config.augment or dataset.style,
-            preset=config.preset_name,
-            epochs=config.epochs or config.recipe.epochs,
-            batch_size=self.plan.batch_size,
-            lr=config.peak_lr,
-            precision=self.precision,
-        )
 
         self.backend = actfuse.backend(device) if config.fused_act else "eager"
         on_gpu = device.type == "cuda" and self.backend != "triton-interpreter"
@@ -101,15 +109,16 @@ class TrainingStep:
 
         self.done = 0  # the host's copy of the counter
         self._source = BatchSource(dataset.train, device)
-        self._rows = self.world.share(self.plan.batch_size)
+        self._rows = self.world.local_rows(self.plan.batch_size)
         self._generator = torch.Generator(device)
         self._order: tuple[int, Tensor] | None = None
         self._inputs = [tensor.clone() for tensor in self._next_inputs()]
         self._replay: Callable[[], None] | None = None
+        self._stream: torch.cuda.Stream | None = None
 
     def _build_objective(self, config: RunConfig, dataset: Dataset) -> Objective:
         pretrains = config.phase == "pretrain"
-        style = get_style(config.augment or dataset.style, light=config.preset_name == "tiny")
+        style = get_style(str(config.augment), light=config.preset_name == "tiny")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(stream_seed(config, "weights"))
             model = create_model(
@@ -137,7 +146,7 @@ class TrainingStep:
             buffer.copy_(tensor)
 
     def _next_inputs(self) -> list[Tensor]:
-        """Images, labels, augmentation's draws and stochastic depth's, for this rank."""
+        """This rank's images, labels, and random numbers for augmentation and drop path."""
         epoch, position = divmod(self.done, self.plan.steps_per_epoch)
         if self._order is None or self._order[0] != epoch:
             order = epoch_order(self.config, self.plan, len(self._source), epoch)
@@ -156,7 +165,7 @@ class TrainingStep:
     def _backward(self, values: Values) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
         images, labels, draws, drops = self._inputs
         keep = self.objective.model.keep_from(drops.transpose(0, 1).flatten(0, 1))
-        with autocast(self.device, self.precision):
+        with forward_context(self.device, self.precision):
             loss, outputs = self.objective.loss(images, labels, draws, keep, values, self.run)
         gradients = torch.autograd.grad(loss * self.loss_scale, self.objective.optimizer.parameters)
         return loss.detach(), outputs, gradients
@@ -201,11 +210,11 @@ class TrainingStep:
     @contextlib.contextmanager
     def compiler_limits(self) -> Iterator[None]:
         limits = {"recompile_limit": _MAX_VARIANTS, "accumulated_recompile_limit": _MAX_VARIANTS}
-        with torch._dynamo.config.patch(limits) if self.compiled else contextlib.nullcontext():
+        with torch.compiler.config.patch(limits if self.compiled else {}):  # type: ignore[attr-defined]
             yield
 
     def prepare(self) -> None:
-        """Compiles, tunes and captures, and leaves the state as it was. The first call does it."""
+        """Compiles, tunes and captures without changing the state. The first step calls it."""
         if self._replay is not None:
             return
         if self.device.type != "cuda":
@@ -213,18 +222,20 @@ class TrainingStep:
             if self.compiled:
                 self._warm_up(1)
             return
-        # A dead step's graph must go now: collected during a capture, it would invalidate that.
+        # Collected during a capture, an earlier step's graph would invalidate it.
         gc.collect()
-        # Warming up on the capture's own stream gives cuBLAS its workspace there beforehand.
-        stream, current = torch.cuda.Stream(self.device), torch.cuda.current_stream(self.device)
+        stream = current = torch.cuda.current_stream(self.device)
+        if self.captured:
+            free = _free_streams[self.device]
+            stream = self._stream = free.pop() if free else torch.cuda.Stream(self.device)
+        # Warming up on the capture's stream allocates its cuBLAS workspaces outside the capture.
         stream.wait_stream(current)
-        with torch.cuda.stream(stream if self.captured else current):
+        with self.peak_memory.excluded(), torch.cuda.stream(stream):
             self._warm_up(WARM_UP_STEPS)
         current.wait_stream(stream)
-        torch.cuda.reset_peak_memory_stats(self.device)  # tuning's buffers are not the step's
         if self.captured:
             graph = torch.cuda.CUDAGraph()
-            # NCCL's watchdog thread polls events, which the default mode takes for a fault.
+            # NCCL's watchdog thread polls events, which the default mode treats as an error.
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 self.compute()
             self._replay = graph.replay
@@ -239,7 +250,7 @@ class TrainingStep:
             tensor.copy_(before[name])
 
     def _first_compute(self) -> None:
-        """Also sees to it that `backend` is what really ran."""
+        """`compute`, which also sets `backend` to eager if no kernel was launched."""
         with record_launches() as launches:
             self.compute()
         if not launches:
@@ -249,9 +260,12 @@ class TrainingStep:
     def release(self) -> None:
         """Frees the graph and its memory. NCCL cannot shut down while a graph holds its work."""
         self._replay = None
+        if self._stream is not None:
+            _free_streams[self.device].append(self._stream)
+            self._stream = None
 
     def state(self) -> dict[str, Tensor]:
-        """Every live tensor that a step changes. After writing to them, call `resync`."""
+        """The tensors that a step changes, not copies. After writing to them, call `resync`."""
         return (
             self.objective.state()
             | self.objective.optimizer.state()

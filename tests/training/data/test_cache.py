@@ -3,7 +3,9 @@ import json
 import multiprocessing
 import os
 import signal
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,11 +22,11 @@ def decoded(tmp_path, monkeypatch):
     log, original = tmp_path / "log", decode.decode_file
     log.touch()
 
-    def logging(path, size):
+    def logging(*arguments):
         with log.open("a") as file:
             file.write(".")
         time.sleep(0.01)  # long enough for other processes to arrive
-        return original(path, size)
+        return original(*arguments)
 
     monkeypatch.setattr(decode, "decode_file", logging)
     return lambda: log.stat().st_size
@@ -122,3 +124,23 @@ def test_a_killed_build_blocks_and_spoils_nothing(pets, cache):
     assert list(cache.rglob("*.partial"))
     assert torch.equal(load_dataset(pets).test.labels, torch.tensor([0, 1]))
     assert not list(cache.rglob("*.partial"))
+
+
+def test_a_read_only_cache_is_read_and_left_as_it_is(monkeypatch, capsys):
+    # Not under pytest's folder, which only its owner may enter.
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("ACTFUSE_CACHE", folder)
+        expected = load_dataset("digits")
+        paths = [Path(folder), *Path(folder).rglob("*")]
+        for path in paths:
+            path.chmod(0o555)
+        user = os.geteuid()
+        os.seteuid(user or 65534)  # root ignores permissions
+        try:
+            cached, quiet = load_dataset("digits"), capsys.readouterr().err
+            uncached = load_dataset("digits", img_size=12)
+        finally:
+            os.seteuid(user)
+        assert {Path(folder), *Path(folder).rglob("*")} == set(paths)
+    assert torch.equal(cached.train.images, expected.train.images) and not quiet
+    assert uncached.img_size == 12 and uncached.train.images.max() == 255

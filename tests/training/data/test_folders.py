@@ -5,9 +5,13 @@ import unicodedata
 
 import pytest
 
-from actfuse_training.data import DataError, load_dataset
+from actfuse_training.data import DataError, ReadOptions, load_dataset
 
 TRAIN = {"train/cat/1.png": 100, "train/dog/1.png": 200}
+
+
+def nested(outer, inner):
+    return [f"{a}/{b}/1.png" for a in outer.split() for b in inner.split()]
 
 
 @pytest.mark.parametrize("name", ["val", "valid", "Validation", "test", "TEST"])
@@ -47,10 +51,57 @@ def test_without_a_test_split_a_fixed_fifth_of_each_class_is_held_out(above, mak
     assert load_dataset(make_tree(levels, root="moved")).fingerprint == data.fingerprint
 
 
-def test_train_can_be_a_class(make_tree):
-    names = ("bus", "test tube", "train")
-    root = make_tree({f"{name}/{i}.png": 99 for name in names for i in range(2)})
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("bus", "test tube", "train"),
+        ("invalid", "valid"),
+        ("mask", "no_mask"),
+        ("cat_images", "dog_images"),
+        ("0", "1"),
+        ("class_0", "grade 1"),
+        ("banana split", "contest", "strain"),
+    ],
+)
+def test_classes_whose_names_resemble_other_folders(names, make_tree):
+    root = make_tree({f"{name}/{i}.png": 99 + i for name in names for i in range(2)})
     assert load_dataset(root).classes == names
+
+
+def test_a_folder_of_one_name_in_every_class_is_no_ambiguity(make_tree):
+    root = make_tree({f"{name}/images/{i}.png": 99 + i for name in "ab" for i in range(2)})
+    assert load_dataset(root).classes == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("level", "expected"),
+    [
+        (1, [("fold_0", 0), ("fold_0", 1), ("fold_1", 2), ("fold_1", 3)]),
+        (2, [("cat", 0), ("cat", 2), ("dog", 1), ("dog", 3)]),
+    ],
+)
+def test_the_class_level_settles_an_ambiguity(level, expected, make_tree, contents):
+    root = make_tree({name: i for i, name in enumerate(nested("fold_0 fold_1", "cat dog"))})
+    data = load_dataset(root, options=ReadOptions(class_level=level))
+    assert sorted(contents(data, data.train) + contents(data, data.test)) == expected
+
+
+def test_copies_of_training_images_are_not_test_images(pets, make_tree, contents, capsys):
+    make_tree({"test/cat/copy.png": 100, "val/dog/copy.png": 200, "val/dog/1.png": 202})
+    data = load_dataset(pets)
+    assert contents(data, data.test) == [("cat", 101), ("dog", 201)]
+    assert contents(data, data.val) == [("dog", 202)]
+    assert "leaving out 1 of the 3 test images" in capsys.readouterr().err
+    assert len(load_dataset(pets, options=ReadOptions(data_version=1)).test) == 3
+
+
+def test_one_error_lists_every_damaged_image(pets):
+    bad = [pets / name for name in ("test/dog/0.png", "train/cat/0.jpg", "train/dog/0.heic")]
+    for path in bad:
+        path.touch()
+    with pytest.raises(DataError, match="3 images cannot be used") as caught:
+        load_dataset(pets)
+    assert re.findall("cannot read (.*?):", str(caught.value)) == list(map(str, bad))
 
 
 def test_clutter_and_spelling_change_nothing(make_tree, capsys):
@@ -96,6 +147,22 @@ def test_the_default_size_suits_the_models(side, size, make_tree):
         ([*TRAIN, "val/cat/1.png", "valid/cat/1.png"], "could each be the val split"),
         ([*TRAIN, "eval/cat/1.png"], "eval could be a split or a class"),
         (["seg_train/a/1.png", "TestSet/a/1.png"], "could be splits or classes"),
+        (["train_images/1.png", "test_images/1.png"], "could be splits or classes"),
+        (["train_images/1.png", "test/1.png"], "could be splits or classes"),
+        (["trainA/1.png", "testA/1.png"], "could be splits or classes"),
+        (["train_cat/1.png", "train_dog/1.png", "val_cat/1.png"], "could be splits or classes"),
+        (nested("fold_0 fold_1", "cat dog"), "classes could be at either level"),
+        (nested("train/clinic train/ward", "cat dog"), "classes could be at either level"),
+        (nested("cat dog", "train test"), "classes could be at either level"),
+        (nested("covid normal", "images masks"), "classes could be at either level"),
+        (["p1/benign/1.png", "p2/malign/1.png", "p3/benign/1.png"], "at either level"),
+        (["fold_0/1.png", "fold_1/1.png"], "fold_0 does not look like a class"),
+        (["HAM_images_part_1/1.png", "HAM_images_part_2/1.png"], "does not look like a class"),
+        (["images/1.png", "masks/1.png"], "images does not look like a class"),
+        (nested("train test", "images masks"), "images does not look like a class"),
+        (["cat/1.png", "dog/1.png", "test/1.png"], "test does not look like a class"),
+        ([*TRAIN, "train/Unlabeled/1.png"], "Unlabeled does not look like a class"),
+        ([*TRAIN, "test/cat/1.png", "test/unlabelled/1.png"], "does not look like a class"),
         ([*TRAIN, "test/cat/1.png", "test/2.png"], r"2\.png has no class"),
         ([*TRAIN, "test/Cat/1.png"], "is 'Cat' in test the class 'cat' in train"),
         ([*TRAIN, "val/images/1.png"], "no class in val, such as 'images', is in train"),
@@ -120,7 +187,7 @@ def test_an_empty_class_is_named(split, pets):
         ("empty.jpg", lambda path, png: path.touch(), "damaged or not an image"),
         ("cut.png", lambda path, png: path.write_bytes(png[:50]), "truncated"),
         ("phone.HEIC", lambda path, png: path.touch(), "convert this format"),
-        ("link.png", lambda path, png: path.symlink_to("gone.png"), "No such file"),
+        ("link.png", lambda path, png: path.symlink_to("gone.png"), "broken link"),
         ("link", lambda path, png: path.symlink_to("gone"), "broken link"),
     ],
 )

@@ -1,11 +1,13 @@
 """Each published format, as a small file of its layout, by path and from a local server."""
 
+import errno
 import hashlib
 import io
 import pickle
 import shutil
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 import torch
@@ -25,13 +27,25 @@ def test_digits():
     assert 0.95 < (guesses == data.test.labels).float().mean() < 1
 
 
-def test_a_download_is_kept_and_a_damaged_copy_replaced(server):
+def test_a_download_is_kept_and_a_damaged_copy_replaced(server, tmp_path):
     url, md5 = server.offer("a.bin", b"payload")
     download = Download(url, "a.bin", md5)
-    assert download.fetch().read_bytes() == b"payload"
-    download.fetch().write_bytes(b"damaged")
+    assert download.fetch(tmp_path).read_bytes() == b"payload"
+    download.fetch(tmp_path).write_bytes(b"damaged")
     assert len(server.requests) == 1
-    assert download.fetch().read_bytes() == b"payload"
+    assert download.fetch(tmp_path).read_bytes() == b"payload"
+
+
+def test_a_read_only_cache_serves_its_downloads_and_takes_no_more(server, tmp_path, monkeypatch):
+    def read_only(lock, **options):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    offers = {name: server.offer(name, name.encode()) for name in ("kept", "new")}
+    kept, new = (Download(url, name, md5) for name, (url, md5) in offers.items())
+    path = kept.fetch(tmp_path)
+    monkeypatch.setattr(filelock.FileLock, "acquire", read_only)
+    assert (kept.fetch(tmp_path), new.fetch(tmp_path)) == (path, tmp_path / "new")
+    assert server.requests == ["/kept", "/new"]
 
 
 @pytest.mark.parametrize(
@@ -42,11 +56,11 @@ def test_a_download_is_kept_and_a_damaged_copy_replaced(server):
         (lambda server: server.files.clear(), r"404.*save it as .*a\.bin"),
     ],
 )
-def test_a_failed_download_is_named_and_not_kept(fault, message, server, cache):
+def test_a_failed_download_is_named_and_not_kept(fault, message, server, cache, tmp_path):
     url, md5 = server.offer("a.bin", b"payload")
     fault(server)
     with pytest.raises(DataError, match=message):
-        Download(url, "a.bin", md5).fetch()
+        Download(url, "a.bin", md5).fetch(tmp_path)
     assert [path.name for path in (cache / "downloads").iterdir()] == ["a.bin.lock"]
 
 

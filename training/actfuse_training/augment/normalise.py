@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-INPUT_SCALES = ("standard", "unit", "raw")
+from actfuse_training.config import choices
+
+INPUT_SCALES = tuple(choices("input_scale"))
 
 
 class Normalise(nn.Module):

@@ -7,12 +7,36 @@ interpreter can still be switched on. To add a command, write its function and l
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from actfuse_training.cli import activations, compare, study, train
 
-MISTAKE = 2  # the exit status for a refusal; a failed check or a diverged run gives 1
+BAD_INPUT = 2  # the exit status; a failed check or a diverged run gives 1
+
+
+class _Command(TyperCommand):
+    """Refuses two values for an option that takes one, where Typer would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        single = [p for p in self.params if isinstance(p, TyperOption) and not p.multiple]
+        for option in single:  # parse once as if they could be repeated, to see every value
+            option.multiple = True
+        try:
+            given = self.make_parser(ctx).parse_args(list(args))[0]
+        finally:
+            for option in single:
+                option.multiple = False
+        for option in single:
+            values = list(dict.fromkeys(given.get(str(option.name), ())))
+            if len(values) > 1:
+                raise ValueError(
+                    f"{option.opts[0]} takes one value, but got {values[0]!r} and {values[1]!r}"
+                )
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     help="Train vision transformers through fused MLP kernels, and compare activations.",
@@ -28,11 +52,11 @@ for _command in (
     study.report,
     activations.activations,
 ):
-    app.command()(_command)
+    app.command(cls=_Command)(_command)
 
 
 def _explain(error: Exception) -> str | None:
-    """One line for an error that the user can put right; None for a bug."""
+    """One line for an error that the user can fix; None for a bug."""
     if isinstance(error, typer.TyperException):
         return error.format_message()
     if isinstance(error, OSError) and error.filename:
@@ -56,4 +80,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if message is None:
             raise
         print(f"error: {message}", file=sys.stderr)
-        return MISTAKE
+        return BAD_INPUT

@@ -10,27 +10,29 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
-from actfuse_training.config import RunConfig, option
+from actfuse_training.config import RunConfig, choices, option
 from actfuse_training.interrupts import Interrupted
 
 Settings = dict[str, Any]  # the fields of RunConfig that the user gave
 
 _HELP = {
     "Model": {
-        "arch": "Architecture. Default: vit.",
-        "act": "Activation of every block's MLP: a name or a formula in x. Default: gelu.",
+        "arch": "Architecture.",
+        "act": "Activation of every block's MLP: a name or a formula in x.",
         "fused_act": "Run the MLPs through the Triton kernels.",
         "depth": "Number of blocks. Default: the preset's.",
-        "init": "Initial weights: timm's, -1 to 1, or that over the root of the fan-in.",
+        "init": "Initial weights: timm's, U(-1, 1), or U(-1, 1) / sqrt(fan-in).",
         "pretrained": "Run folder or model.safetensors to take the backbone from.",
         "allow_act_change": "Accept pretrained weights of another activation.",
     },
     "Data": {
-        "data": "A data set's name, a folder of images or a .npz file. Default: digits.",
+        "data": "A data set's name, a folder of images or a .npz file.",
         "img_size": "Side in pixels that images are resized to. Default: the data's own.",
-        "input_scale": "Pixels standardised, in 0.01 to 1, or in 0 to 255. Default: standard.",
+        "input_scale": "Pixels standardised, scaled to 0.01-1, or left at 0-255.",
         "augment": "Style: cifar, imagenet, unflipped or digits. Default: the data's own.",
         "eval_images": "Evaluate on a fixed subset of this many images. Default: all.",
+        "bit_depth": "Bits in use in 16-bit image files. Default: detected, or the model's own.",
+        "class_level": "How many folders down the classes are. Needed only if that is unclear.",
     },
     "Training": {
         "preset": "Model size and recipe. Default: tiny for digits, else paper.",
@@ -38,9 +40,9 @@ _HELP = {
         "max_steps": "Shorten the run, and its schedules, to this many steps.",
         "batch_size": "Images in a step, over all ranks. Default: the preset's.",
         "lr": "Peak learning rate. Default: the preset's.",
-        "seed": "Decides the weights, the batches and every random draw. Default: 0.",
-        "loss": "sigmoid is the squared error of sigmoid outputs from 0.01 and 0.99.",
-        "restarts": "Warm restarts of the learning rate. Default: 0.",
+        "seed": "Decides the initial weights, the batches and the augmentation.",
+        "loss": "sigmoid is the squared error of sigmoid outputs against 0.01 and 0.99.",
+        "restarts": "Warm restarts of the learning rate.",
         "repeats_in_batch": "Put each image in its batch three times, augmented differently.",
     },
     "Execution": {
@@ -59,13 +61,24 @@ Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --ou
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run in --out.")]
 
 
+def setting_help(name: str) -> str:
+    """Its description, with the choices and the default that `RunConfig` has for it."""
+    text = next(entries[name] for entries in _HELP.values() if name in entries)
+    if allowed := choices(name):
+        text += f" One of: {', '.join(map(str, allowed))}."
+    default = getattr(RunConfig, name)
+    return text if default is None or default is False else f"{text} Default: {default}."
+
+
 def _parameter(name: str) -> inspect.Parameter:
     kind = get_type_hints(RunConfig)[name]
     panel = next(title for title, entries in _HELP.items() if name in entries)
     flag = option(name)
     if kind == bool | None:
         flag += f"/--no-{flag[2:]}"
-    details = typer.Option(flag, help=_HELP[panel][name], rich_help_panel=panel, show_default=False)
+    if allowed := choices(name):
+        kind = type(allowed[0])  # RunConfig checks the value
+    details = typer.Option(flag, help=setting_help(name), rich_help_panel=panel, show_default=False)
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,
@@ -105,7 +118,7 @@ def settings_except(*names: str) -> list[str]:
 
 
 def say(text: str) -> None:
-    """Tells the user something, once however many ranks there are."""
+    """Prints to stderr, on the first rank only."""
     from actfuse_training.distributed import is_first_rank
 
     if is_first_rank():
@@ -117,21 +130,21 @@ def interpret_without_gpu(device: str | None) -> None:
 
     Call it before importing anything that imports Triton: actfuse, timm or torchvision.
     """
-    from actfuse_training.distributed import choose_device
+    from actfuse_training.devices import choose_device
 
     if choose_device(device).type == "cpu":
         os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 def announce_backend(device: str | None) -> None:
-    """Says what a fused run takes, if that is not compiled kernels."""
+    """Says how a fused run will execute, unless that is through compiled kernels."""
     import actfuse
-    from actfuse_training.distributed import choose_device
+    from actfuse_training.devices import choose_device
 
     chosen = choose_device(device)
     backend = actfuse.backend(chosen)
     if backend == "triton-interpreter":
-        why = "No GPU" if chosen.type == "cpu" else "TRITON_INTERPRET is set"
-        say(f"{why}: the kernels run in Triton's interpreter, which gives values but no speed.")
+        why = "On the CPU" if chosen.type == "cpu" else "With TRITON_INTERPRET set"
+        say(f"{why}, the kernels run in Triton's interpreter, which is correct but slow.")
     elif backend == "eager":
-        say("No GPU, and TRITON_INTERPRET is off: no kernel runs, and the backend is eager.")
+        say("On the CPU with TRITON_INTERPRET off, no kernel runs: the backend is eager.")

@@ -1,6 +1,5 @@
 """`actfuse study` and `actfuse report`."""
 
-import contextlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,13 +11,13 @@ from actfuse_training.cli.shared import (
     announce_backend,
     interpret_without_gpu,
     say,
+    setting_help,
     settings_except,
     takes_settings,
 )
 from actfuse_training.cli.tables import print_study_table
-from actfuse_training.config import RunConfig
+from actfuse_training.config import DEFAULT_AXES, EXECUTION, RunConfig
 
-_AXES = ("act", "arch", "depth", "init", "input_scale", "loss")
 _MAX_SEEDS = 1000
 
 
@@ -40,25 +39,44 @@ def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value not in (None, [])}
 
 
-@takes_settings(*settings_except(*_AXES, "seed", "pretrained", "allow_act_change"))
+def _seed_axis(given: list[int], count: int | None, before: list[int]) -> list[int]:
+    if len(given) > 1:
+        if count is not None:
+            raise ValueError("give either --seeds N, or one --seed for each seed")
+        return given
+    first = (given or before)[0]
+    return list(range(first, first + (count or len(before))))
+
+
+def _dino_axis(dino: bool | None, scratch: bool | None, before: list[bool]) -> list[bool]:
+    """False stands for training from scratch, and True for fine-tuning after DINO."""
+    if dino is False and scratch is False:
+        raise ValueError("--no-dino and --no-scratch leave nothing to run")
+    if dino is False or scratch is False:  # leaving one out asks for the other
+        return [scratch is False]
+    return [level for level, asked in ((False, scratch), (True, dino)) if asked or level in before]
+
+
+@takes_settings(*settings_except(*DEFAULT_AXES, "pretrained", "allow_act_change"))
 def study(
     settings: Settings,
     out: Out = None,
     act: Annotated[
-        list[str] | None,
-        _grid(
-            "Name or formula. Default: gelu, silu, relu, mish, tanh, x2_sigmoid, expm1_rational."
-        ),
+        list[str] | None, _grid(f"Name or formula. Default: {', '.join(DEFAULT_AXES['act'])}.")
     ] = None,
-    arch: Annotated[list[str] | None, _grid("vit, cait or swin. Default: vit.")] = None,
-    depth: Annotated[list[int] | None, _grid("Number of blocks. Default: the preset's.")] = None,
-    init: Annotated[list[str] | None, _grid("default, uniform or fan-in.")] = None,
-    input_scale: Annotated[list[str] | None, _grid("standard, unit or raw.")] = None,
-    loss: Annotated[list[str] | None, _grid("cross-entropy or sigmoid.")] = None,
+    arch: Annotated[list[str] | None, _grid(setting_help("arch"))] = None,
+    depth: Annotated[list[int] | None, _grid(setting_help("depth"))] = None,
+    init: Annotated[list[str] | None, _grid(setting_help("init"))] = None,
+    input_scale: Annotated[list[str] | None, _grid(setting_help("input_scale"))] = None,
+    loss: Annotated[list[str] | None, _grid(setting_help("loss"))] = None,
+    lr: Annotated[list[float] | None, _grid(f"For fine-tuning. {setting_help('lr')}")] = None,
     seeds: Annotated[
-        int | None, _grid("Number of seeds. Default: 3.", min=1, max=_MAX_SEEDS)
+        int | None,
+        _grid(f"Number of seeds. Default: {len(DEFAULT_AXES['seed'])}.", min=1, max=_MAX_SEEDS),
     ] = None,
-    seed: Annotated[int | None, _grid("The first seed. Default: 0.", min=0)] = None,
+    seed: Annotated[
+        list[int] | None, _grid("The first seed or, if repeated, each seed. Default: 0.")
+    ] = None,
     dino: Annotated[
         bool | None, _grid("Fine-tune after DINO. Default: yes.", "--dino/--no-dino")
     ] = None,
@@ -89,36 +107,37 @@ def study(
 
     from actfuse_training.distributed import launched_ranks
     from actfuse_training.run import RUNS
-    from actfuse_training.run_folder import RunFolder, check_request, fresh_folder
-    from actfuse_training.study import grid
+    from actfuse_training.run_folder import check_request, fresh_folder, locked_folder
+    from actfuse_training.study.definition import Request, define
+    from actfuse_training.study.functions import activation_problem
+    from actfuse_training.study.grid import saved_study
     from actfuse_training.study.running import pending_jobs, run_jobs
 
     if launched_ranks() > 1:
         raise ValueError("start study without torchrun: it gives each GPU runs of its own")
     check_request(out, resume=resume, overwrite=False)
-    saved = grid.saved_study(out) if out else None
+    saved = saved_study(out) if out else None
     if resume and not saved:
         say(f"{out} holds no study to resume: starting one.")
-    before = saved.axes if saved else grid.DEFAULT_AXES
-    axes = _given(act=act, arch=arch, depth=depth, init=init, input_scale=input_scale, loss=loss)
-    if seeds is not None or seed is not None:
-        first = before["seed"][0] if seed is None else seed
-        axes["seed"] = list(range(first, first + (seeds or len(before["seed"]))))
-    if dino is False and scratch is False:
-        raise ValueError("--no-dino and --no-scratch leave nothing to run")
+    before = saved.axes if saved else DEFAULT_AXES
+    axes = _given(
+        act=act, arch=arch, depth=depth, init=init, input_scale=input_scale, loss=loss, lr=lr
+    )
+    if seed or seeds is not None:
+        axes["seed"] = _seed_axis(seed or [], seeds, before["seed"])
     if dino is not None or scratch is not None:
-        # Leaving one out asks for the other.
-        wanted = {False: scratch or dino is False, True: dino or scratch is False}
-        refused = {False: scratch is False, True: dino is False}
-        axes["dino"] = [k for k in wanted if wanted[k] or (k in before["dino"] and not refused[k])]
+        axes["dino"] = _dino_axis(dino, scratch, before["dino"])
     pretraining = _given(epochs=pretrain_epochs, max_steps=pretrain_max_steps, lr=pretrain_lr)
-    request = grid.Request(settings=settings, pretraining=pretraining, axes=axes, baseline=baseline)
-    defined, cells, dataset = grid.define(request, saved)
+    request = Request(settings=settings, pretraining=pretraining, axes=axes, baseline=baseline)
+    defined, cells, dataset = define(request, saved)
+    for name in defined.axes["act"]:
+        if problem := activation_problem(name):
+            say(f"Skipping {name}: {problem}")
+            cells = [cell for cell in cells if cell.act != name]
 
     out = out or fresh_folder(RUNS, "study")
-    with contextlib.closing(RunFolder(out)) as folder:
-        folder.claim({}, resume=False, overwrite=False)
-        if grid.saved_study(out) != saved:
+    with locked_folder(out):
+        if saved_study(out) != saved:
             raise ValueError(f"another process has just changed {out}: try again")
         jobs = pending_jobs(defined, out, cells)
         defined.write(out)
@@ -126,9 +145,10 @@ def study(
         what = "Continuing, with its saved settings, the" if saved else "Starting a"
         say(f"{what} study in {out}: {count} run{'s' * (count != 1)} to do.")
         if jobs:
+            say(dataset.summary())
             if defined.settings["fused_act"]:
                 announce_backend(settings.get("device"))
-            execution = {name: settings.get(name) for name in grid.EXECUTION}
+            execution = {name: settings.get(name) for name in EXECUTION}
             run_jobs(defined, out, jobs, dataset, execution, workers)
         report(out)
 
@@ -147,13 +167,13 @@ def report(
 
     from actfuse_training.study import tables
     from actfuse_training.study.grid import CSV, PAGE, resume_command
-    from actfuse_training.study.report import mixtures, tally, write_report
+    from actfuse_training.study.report import environment_warnings, tally, write_report
 
     results = write_report(path, baseline)
     for table in (tables.ranking(results), tables.incidents(results)):
         if table:
             print_study_table(table)
-    print("", tally(results), *mixtures(results), sep="\n")
+    print("", tally(results), *environment_warnings(results), sep="\n")
     if any(outcome.status == "unfinished" for outcome in results.outcomes):
         print(f"To finish them: {resume_command(path)}")
     print(f"Wrote {path / PAGE} and {path / CSV}.")

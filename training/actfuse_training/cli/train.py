@@ -77,7 +77,9 @@ def finetune(
     _train("finetune", settings, out, resume, overwrite)
 
 
-@takes_settings("fused_act", "data", "eval_images", "device", "precision")
+@takes_settings(
+    "fused_act", "data", "eval_images", "bit_depth", "class_level", "device", "precision"
+)
 def evaluate(
     settings: Settings,
     model: Annotated[

@@ -1,46 +1,52 @@
 """Decoded data sets on disk, written once and read as memory maps.
 
-An entry is a folder with `meta.json` and, for each split, raw `.images` and `.labels` files. It is
-built under another name and renamed, so an entry that exists is whole.
+An entry is a folder with raw `.images` and `.labels` files for each split. Its `meta.json` is
+written last, so an entry that has one is complete.
 """
 
-import fcntl
+import errno
 import hashlib
 import json
 import mmap
-import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from actfuse.cache import cache_dir
+from actfuse.files import atomic_write
 from actfuse_training.data.dataset import DataError, Dataset, Split
-from actfuse_training.data.source import Contents, Source, digest, note, progress_bar
+from actfuse_training.data.seen import found_in, image_hashes
+from actfuse_training.data.source import (
+    BitDepth,
+    Contents,
+    Source,
+    UnreadableImages,
+    digest,
+    note,
+    progress_bar,
+)
+from actfuse_training.locks import locked
 
 VERSION = 1
+_META = "meta.json"
 # Linux's flag, which Python names only from 3.13. Without it, a private map of a file larger than
 # the machine's memory is refused.
 _MAP_NORESERVE = 0x4000
-_DARK = 64  # 14 bits or fewer in a 16-bit file stay below this level
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Excludes other processes. The lock ends with its process, and children do not inherit it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            note("waiting for another process that is preparing this data")
-            fcntl.lockf(file, fcntl.LOCK_EX)
-        yield
+def preparing(path: Path) -> AbstractContextManager[None]:
+    """Keeps other processes from preparing `path` at the same time."""
+    message = "waiting for another process that is preparing this data"
+    return locked(path.with_name(f"{path.name}.lock"), lambda: note(message))
+
+
+def is_read_only_error(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 def load(source: Source) -> Dataset:
@@ -48,17 +54,23 @@ def load(source: Source) -> Dataset:
     root = cache_dir() / "datasets"
     entry = root / digest([source.origin, str(source.img_size)])
     try:
-        with locked(entry.with_suffix(".lock")):
-            dataset = _open(entry, source)
-            if dataset is None:
-                _build(entry, source)
-                dataset = _open(entry, source)
+        try:
+            with preparing(entry):
+                return _open(entry, source) or _build(entry, source)
+        except OSError as error:
+            if not is_read_only_error(error):
+                raise
+        return _open(entry, source) or _build_temporarily(source)
     except OSError as error:
         raise DataError(
             f"cannot prepare {source.name} in {root} (ACTFUSE_CACHE moves it): {error}"
         ) from error
-    assert dataset is not None
-    return dataset
+
+
+def _build_temporarily(source: Source) -> Dataset:
+    note(f"{cache_dir()} is read-only, so {source.name} is decoded for this command only")
+    with tempfile.TemporaryDirectory() as folder:  # a memory map outlives its file
+        return _build(Path(folder, "entry"), source)
 
 
 def _map(path: Path, dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -68,10 +80,20 @@ def _map(path: Path, dtype: torch.dtype, *shape: int) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
+def _map_splits(entry: Path, counts: dict[str, int], size: int) -> dict[str, Split]:
+    return {
+        name: Split(
+            _map(entry / f"{name}.images", torch.uint8, count, 3, size, size),
+            _map(entry / f"{name}.labels", torch.int64, count).clone(),
+        )
+        for name, count in counts.items()
+    }
+
+
 def _open(entry: Path, source: Source) -> Dataset | None:
-    size = source.img_size
+    """None if the entry is absent, damaged or out of date."""
     try:
-        meta = json.loads((entry / "meta.json").read_bytes())
+        meta = json.loads((entry / _META).read_bytes())
         if meta["version"] > VERSION:
             raise DataError(
                 f"{entry} has data cache version {meta['version']}, and this actfuse reads up to "
@@ -79,14 +101,13 @@ def _open(entry: Path, source: Source) -> Dataset | None:
             )
         if (meta["version"], meta["signature"]) != (VERSION, source.signature):
             return None
-        splits = {
-            name: Split(
-                _map(entry / f"{name}.images", torch.uint8, count, 3, size, size),
-                _map(entry / f"{name}.labels", torch.int64, count).clone(),
-            )
-            for name, count in meta["counts"].items()
-        }
-        dataset = Dataset(
+        depth = BitDepth(*meta["bit_depth"]) if meta.get("bit_depth") else None
+        if depth and not (depth.bits == source.bit_depth if source.bit_depth else depth.detected):
+            return None
+        splits = _map_splits(entry, meta["counts"], source.img_size)
+        for name, rows in meta.get("copies", {}).items():
+            splits[name] = _without_copies(splits[name], rows, f"{name} images of {source.name}")
+        return Dataset(
             name=source.name,
             classes=tuple(meta["classes"]),
             train=splits["train"],
@@ -96,77 +117,103 @@ def _open(entry: Path, source: Source) -> Dataset | None:
             std=tuple(meta["std"]),
             fingerprint=meta["fingerprint"],
             style=source.style,
+            held_out=source.held_out,
+            bit_depth=depth.bits if depth else None,
+            largest_16_bit_value=depth.largest_value if depth else None,
         )
-        brightest = meta["brightest"]
     except DataError:
         raise
-    except (FileNotFoundError, KeyError, TypeError, ValueError, RuntimeError):
-        return None  # absent or damaged
-    if brightest < _DARK:
-        note(
-            f"the brightest training pixel of {source.name} is {brightest} of 255; "
-            "if its 16-bit files use only the low bits, scale them to the full range"
-        )
+    except (FileNotFoundError, PermissionError, KeyError, TypeError, ValueError, RuntimeError):
+        return None
+
+
+def _without_copies(split: Split, rows: list[int], what: str) -> Split:
+    if not rows:
+        return split
+    if len(rows) == len(split):
+        note(f"all {what} are copies of training images, so their score is a training accuracy")
+        return split
+    note(f"leaving out {len(rows)} of the {len(split)} {what}: they are copies of training images")
+    return split.select(torch.from_numpy(np.delete(np.arange(len(split)), rows)))
+
+
+def _find_copies(splits: dict[str, Split]) -> dict[str, list[int]]:
+    """The rows of each other split that have the same pixels as a training image."""
+    trained_on = image_hashes(splits["train"])
+    return {
+        name: found_in(split, trained_on).nonzero().flatten().tolist()
+        for name, split in splits.items()
+        if name != "train"
+    }
+
+
+def _build(entry: Path, source: Source) -> Dataset:
+    # A run that has the old files mapped keeps them until it ends.
+    (entry / _META).unlink(missing_ok=True)
+    shutil.rmtree(entry, ignore_errors=True)
+    entry.mkdir(exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=entry) as scratch:
+            meta = _write_splits(entry, source.read(Path(scratch)), source.name)
+        meta |= {"version": VERSION, "origin": source.origin, "signature": source.signature}
+        if source.drops_copies:
+            meta["copies"] = _find_copies(_map_splits(entry, meta["counts"], source.img_size))
+        with atomic_write(entry / _META) as temporary:
+            temporary.write_text(json.dumps(meta))
+    except BaseException:
+        shutil.rmtree(entry, ignore_errors=True)
+        raise
+    dataset = _open(entry, source)
+    assert dataset is not None
     return dataset
 
 
-def _build(entry: Path, source: Source) -> None:
-    staging = entry.with_suffix(".partial")
-    shutil.rmtree(staging, ignore_errors=True)  # left by a killed process
-    staging.mkdir()
-    try:
-        with tempfile.TemporaryDirectory(dir=staging) as scratch:
-            meta = _write(staging, source.read(Path(scratch)), source.name)
-        meta |= {"version": VERSION, "origin": source.origin, "signature": source.signature}
-        with _durable(staging / "meta.json") as file:
-            file.write(json.dumps(meta).encode())
-        # A run that has the old files mapped keeps them until it ends.
-        shutil.rmtree(entry, ignore_errors=True)
-        staging.rename(entry)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-@contextmanager
-def _durable(path: Path) -> Iterator[IO[bytes]]:
-    # Plain writes: on a full disk they raise, where a writable map would crash the process.
-    with path.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _write(folder: Path, contents: Contents, name: str) -> dict[str, Any]:
-    """Streams every split to disk, and returns what was learnt on the way."""
+def _write_splits(entry: Path, contents: Contents, name: str) -> dict[str, Any]:
+    """Streams every split to disk, and returns their metadata."""
     counts = {split: len(part.labels) for split, part in sorted(contents.parts.items())}
     fingerprint = hashlib.sha256(json.dumps([contents.classes, counts]).encode())
     histogram = np.zeros((3, 256), np.int64)
+    problems = []
     with progress_bar() as bar:
         task = bar.add_task(f"Decoding {name}", total=sum(counts.values()))
         for split in counts:
             part = contents.parts[split]
             labels = part.labels.astype(np.int64).tobytes()
             fingerprint.update(labels)
-            with _durable(folder / f"{split}.labels") as file:
-                file.write(labels)
-            with _durable(folder / f"{split}.images") as file, closing(part.chunks) as chunks:
-                for chunk in chunks:
-                    pixels = chunk.tobytes()
-                    file.write(pixels)
-                    fingerprint.update(pixels)
-                    if split == "train":
-                        for channel, row in enumerate(histogram):
-                            row += np.bincount(chunk[:, channel].ravel(), minlength=256)
-                    bar.update(task, advance=len(chunk), refresh=True)
+            with atomic_write(entry / f"{split}.labels") as temporary:
+                temporary.write_bytes(labels)
+            try:
+                # Plain writes raise on a full disk, where a writable map would crash the process.
+                with (
+                    atomic_write(entry / f"{split}.images") as temporary,
+                    temporary.open("wb") as file,
+                    closing(part.chunks) as chunks,
+                ):
+                    for chunk in chunks:
+                        pixels = chunk.tobytes()
+                        file.write(pixels)
+                        fingerprint.update(pixels)
+                        if split == "train":
+                            histogram += _histogram(chunk)
+                        bar.update(task, advance=len(chunk), refresh=True)
+            except UnreadableImages as error:
+                problems += error.problems
+    if problems:
+        raise UnreadableImages(problems)
 
-    levels, shares = np.arange(256) / 255, histogram / histogram.sum(1, keepdims=True)
-    mean = (shares * levels).sum(1)
-    std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
+    levels, frequencies = np.arange(256) / 255, histogram / histogram.sum(1, keepdims=True)
+    mean = (frequencies * levels).sum(1)
+    std = np.sqrt((frequencies * (levels - mean[:, None]) ** 2).sum(1))
     return {
         "classes": contents.classes,
         "counts": counts,
         "fingerprint": fingerprint.hexdigest()[:16],
         "mean": mean.tolist(),
         "std": std.tolist(),
-        "brightest": int(histogram.nonzero()[1].max()),
+        "bit_depth": contents.bit_depth,
     }
+
+
+def _histogram(images: np.ndarray) -> np.ndarray:
+    """(3, 256) counts of each level in each channel."""
+    return np.stack([np.bincount(images[:, c].ravel(), minlength=256) for c in range(3)])

@@ -34,7 +34,8 @@ def cifar(name: str, img_size: int | None, root: Path | None = None) -> Source:
 
     def read(scratch: Path) -> Contents:
         if root is None:
-            extract_archive(Download(reader.url, reader.filename, reader.tgz_md5).fetch(), scratch)
+            archive = Download(reader.url, reader.filename, reader.tgz_md5)
+            extract_archive(archive.fetch(scratch), scratch)
         try:  # torchvision checks each file's MD5 before it unpickles it
             train, test = (reader(root or scratch, train=train) for train in (True, False))
         except RuntimeError as error:

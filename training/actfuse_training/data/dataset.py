@@ -5,9 +5,30 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from actfuse_training.config import DATA_VERSION
+
 
 class DataError(ValueError):
     """The data cannot be used. The message names the file and the cause."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How an image folder is read. Runs and models store these, to read it the same way again."""
+
+    bit_depth: int | None = None  # the bits in use in 16-bit files; None detects them
+    class_level: int | None = None  # 1 or 2 folders down; None means 1, unless that looks wrong
+    # Version 1 is how 0.1.0 read a folder: 16-bit files over their full range and never inverted,
+    # the top folders as classes, and copies of training images left in the test split.
+    data_version: int = DATA_VERSION
+
+    @property
+    def fixed_bit_depth(self) -> int | None:
+        return self.bit_depth or (16 if self.data_version == 1 else None)
+
+    @property
+    def fixed_class_level(self) -> int | None:
+        return self.class_level or (1 if self.data_version == 1 else None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,13 +40,17 @@ class Split:
         return len(self.labels)
 
     def subset(self, n: int) -> "Split":
-        """At most `n` images, always the same, with the classes in their proportions."""
+        """At most `n` images, always the same ones, stratified by class."""
         if n >= len(self):
             return self
         shuffled = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
         by_class = self.labels[shuffled].argsort(stable=True)
         kept = shuffled[by_class[torch.arange(n) * len(self) // n].sort().values]
-        return Split(self.images[kept], self.labels[kept])
+        return self.select(kept)
+
+    def select(self, rows: Tensor) -> "Split":
+        """By indices or by a mask. The images are copied into memory."""
+        return Split(self.images[rows], self.labels[rows])
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +62,11 @@ class Dataset:
     test: Split
     mean: tuple[float, ...]  # per channel of the training images, on the scale 0 to 1
     std: tuple[float, ...]
-    fingerprint: str  # of the decoded pixels, labels and classes, wherever the files lie
+    fingerprint: str  # of the decoded pixels, labels and classes, wherever the files are
     style: str  # the augmentation that suits it
+    held_out: bool = False  # True if the folder has no test split, and actfuse chose one
+    bit_depth: int | None = None  # at which its 16-bit files were read; None if it has none
+    largest_16_bit_value: int | None = None
 
     @property
     def img_size(self) -> int:
@@ -47,3 +75,19 @@ class Dataset:
     @property
     def num_classes(self) -> int:
         return len(self.classes)
+
+    def summary(self) -> str:
+        """Its classes, and the number of images that each has in each split."""
+        named = {"train": self.train, "val": self.val, "test": self.test}
+        splits = {name: split for name, split in named.items() if split is not None}
+        counts = [split.labels.bincount(minlength=self.num_classes) for split in splits.values()]
+        classes = [
+            f"{name} ({'/'.join(map(str, row))})"
+            for name, row in zip(self.classes, torch.stack(counts, dim=1).tolist(), strict=True)
+        ]
+        sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
+        depth = f", 16-bit files read as {self.bit_depth}-bit" if self.bit_depth else ""
+        return (
+            f"{self.name}: {sizes} images{depth}. "
+            f"{self.num_classes} classes ({'/'.join(splits)}): {', '.join(classes)}."
+        )

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from actfuse.cache import cache_dir
-from actfuse_training.data.cache import locked
+from actfuse.files import atomic_write, remove_partial_writes
+from actfuse_training.data.cache import is_read_only_error, preparing
 from actfuse_training.data.dataset import DataError
 from actfuse_training.data.source import note, progress_bar
 
@@ -19,29 +20,38 @@ class Download(NamedTuple):
     filename: str
     md5: str  # as its publisher gives it
 
-    def fetch(self) -> Path:
-        """The verified file, downloaded unless it is already there."""
-        path = cache_dir() / "downloads" / self.filename
-        with locked(path.with_name(f"{path.name}.lock")):
-            if path.exists() and _md5(path) == self.md5:
-                return path
-            note(f"downloading {self.url}")
-            partial = path.with_name(f"{path.name}.partial")
-            try:
-                self._save(partial)
-                if (found := _md5(partial)) != self.md5:
+    def fetch(self, scratch: Path) -> Path:
+        """The verified file, downloaded into the cache, or into `scratch` if that is read-only."""
+        cached = cache_dir() / "downloads" / self.filename
+        try:
+            with preparing(cached):
+                remove_partial_writes(cached)
+                return cached if self._is_at(cached) else self._download(cached, cached)
+        except OSError as error:
+            if not is_read_only_error(error):
+                raise
+        return cached if self._is_at(cached) else self._download(scratch / self.filename, cached)
+
+    def _is_at(self, path: Path) -> bool:
+        return path.exists() and _md5(path) == self.md5
+
+    def _download(self, path: Path, cached: Path) -> Path:
+        note(f"downloading {self.url}")
+        try:
+            with atomic_write(path) as temporary:
+                self._save(temporary)
+                if (found := _md5(temporary)) != self.md5:
                     raise DataError(
                         f"the download of {self.url} is incomplete or altered: "
                         f"its MD5 is {found}, not {self.md5}"
                     )
-                partial.replace(path)
-            except (OSError, http.client.HTTPException) as error:
-                raise DataError(
-                    f"cannot download {self.url} ({error}); "
-                    f"you can fetch it yourself and save it as {path}"
-                ) from error
-            finally:
-                partial.unlink(missing_ok=True)
+        except (OSError, http.client.HTTPException) as error:
+            if is_read_only_error(error):
+                raise
+            raise DataError(
+                f"cannot download {self.url} ({error}); "
+                f"you can fetch it yourself and save it as {cached}"
+            ) from error
         return path
 
     def _save(self, path: Path) -> None:

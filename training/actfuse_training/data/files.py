@@ -1,23 +1,24 @@
 """Finding image files, and turning labelled lists of them into a source."""
 
+import contextlib
 import os
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from actfuse_training.data.dataset import DataError
-from actfuse_training.data.decode import decode_files, opened
+from actfuse_training.data.bit_depth import choose_bit_depth
+from actfuse_training.data.dataset import DataError, ReadOptions
+from actfuse_training.data.decode import decode_files
+from actfuse_training.data.pixels import UNSUPPORTED_SUFFIXES, opened
 from actfuse_training.data.source import Contents, Part, Source, default_size, digest, file_state
 
 MAX_DEPTH = 16  # of folders inside a class
 _JPEG = (".jpg", ".jpeg", ".jpe", ".jfif", ".jp2")
 _NETPBM = (".pbm", ".pgm", ".ppm", ".pnm")
 IMAGE_SUFFIXES = (*_JPEG, *_NETPBM, ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif")
-# Images that Pillow does not read. Skipping them would silently train on part of the data.
-_UNREADABLE = (".heic", ".heif", ".jxl", ".dcm", ".nii", ".nii.gz", ".dng", ".cr2", ".nef")
 _SYSTEM_NAMES = {
     "$recycle.bin",
     "@eadir",
@@ -34,11 +35,12 @@ _SYSTEM_NAMES = {
 class Listing(NamedTuple):
     classes: list[str]
     splits: dict[str, list[tuple[str, int]]]  # paths and labels
+    held_out: bool = False  # True if actfuse chose the test split
 
 
 @dataclass
 class Scanner:
-    """Walks folders in a fixed order, past hidden and system entries."""
+    """Walks folders in sorted order, and ignores hidden and system entries."""
 
     skipped: list[str] = field(default_factory=list)  # visible files that are not images
 
@@ -52,10 +54,8 @@ class Scanner:
                     continue
                 if entry.is_dir():
                     folders.append(entry.path)
-                elif name.endswith(IMAGE_SUFFIXES):
+                elif name.endswith(IMAGE_SUFFIXES + UNSUPPORTED_SUFFIXES):
                     images.append(entry.path)
-                elif name.endswith(_UNREADABLE):
-                    raise DataError(f"cannot read {entry.path}: convert this format to PNG or JPEG")
                 elif entry.is_symlink() and not os.path.exists(entry.path):
                     raise DataError(f"cannot read {entry.path}: it is a broken link")
                 else:
@@ -72,25 +72,31 @@ class Scanner:
         return images + [path for inner in folders for path in self.images(inner, depth + 1)]
 
 
-def decode_listing(listing: Listing, size: int) -> Contents:
+def decode_listing(listing: Listing, size: int, options: ReadOptions) -> Contents:
+    paths = [path for files in listing.splits.values() for path, _ in files]
+    depth = choose_bit_depth(paths, options.fixed_bit_depth)
+    options = replace(options, bit_depth=depth.bits if depth else None)
     parts = {
         split: Part(
-            np.array([label for _, label in files]), decode_files([path for path, _ in files], size)
+            np.array([label for _, label in files]),
+            decode_files([path for path, _ in files], size, options),
         )
         for split, files in listing.splits.items()
     }
-    return Contents(listing.classes, parts)
+    return Contents(listing.classes, parts, depth)
 
 
 def _typical_side(files: list[tuple[str, int]]) -> float:
     sides = []
     for path, _ in files[:: max(1, len(files) // 32)]:
-        with opened(path) as image:
+        with contextlib.suppress(DataError), opened(path) as image:  # decoding reports bad files
             sides.append(min(image.size))
-    return statistics.median(sides)
+    return statistics.median(sides or [0])
 
 
-def listing_source(root: Path, listing: Listing, img_size: int | None, style: str) -> Source:
+def listing_source(
+    root: Path, listing: Listing, img_size: int | None, style: str, options: ReadOptions
+) -> Source:
     signature = digest(
         f"{split} {listing.classes[label]} {file_state(path)}"
         for split, files in listing.splits.items()
@@ -100,8 +106,10 @@ def listing_source(root: Path, listing: Listing, img_size: int | None, style: st
     return Source(
         name=root.name,
         origin=str(root),
-        signature=digest([signature, *listing.classes]),
+        signature=digest([signature, str(options.data_version), *listing.classes]),
         img_size=size,
         style=style,
-        read=lambda scratch: decode_listing(listing, size),
+        read=lambda scratch: decode_listing(listing, size, options),
+        bit_depth=options.fixed_bit_depth,
+        held_out=listing.held_out,
     )

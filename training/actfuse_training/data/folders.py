@@ -1,14 +1,15 @@
 """Image folders: a folder per class, with or without split folders above them."""
 
+import dataclasses
 import os
-import re
 import unicodedata
 from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
-from actfuse_training.data.dataset import DataError
+from actfuse_training.data.ambiguity import require_classes
+from actfuse_training.data.dataset import DataError, ReadOptions
 from actfuse_training.data.files import Listing, Scanner, listing_source
 from actfuse_training.data.holdout import held_out
 from actfuse_training.data.source import Source, note
@@ -26,12 +27,13 @@ SPLIT_NAMES = {
 Classes = dict[str, list[str]]  # the image paths of each class name
 
 
-def image_folder(root: Path, img_size: int | None) -> Source:
+def image_folder(root: Path, img_size: int | None, options: ReadOptions) -> Source:
     scanner = Scanner()
-    splits = _scan(str(root), scanner)
+    splits = _scan(str(root), scanner, options.fixed_class_level)
     if scanner.skipped:
         note(f"skipped {len(scanner.skipped)} file(s) that are not images: {scanner.skipped[0]}")
-    return listing_source(root, _label(root, splits), img_size, "cifar")
+    source = listing_source(root, _label(root, splits), img_size, "cifar", options)
+    return dataclasses.replace(source, drops_copies=options.data_version > 1)
 
 
 def is_held_out_split(path: Path) -> bool:
@@ -50,13 +52,23 @@ def _no_classes(folder: str) -> DataError:
     return DataError(f"{folder} has no class folders: expected images in {folder}/<class>/")
 
 
-def _classes(folders: list[str], scanner: Scanner, *, allow_empty: bool = False) -> Classes:
-    classes: Classes = {}
+def _classes(
+    folders: list[str], scanner: Scanner, level: int | None, *, is_train: bool = True
+) -> Classes:
+    """The classes of one split, whose top folders are `folders`."""
+    if level == 2:
+        folders = [inner for folder in folders for inner in _class_folders(folder, scanner)]
+    found = {}
     for folder in folders:
         images = scanner.images(folder)
         if not images and any(Path(folder).rglob("*.safetensors")):
             continue  # `--data .` puts runs/ beside the classes
-        if not images and not allow_empty:
+        found[folder] = images
+    if level is None and len(found) > 1:
+        require_classes(found)
+    classes: Classes = {}
+    for folder, images in found.items():
+        if is_train and not images:
             raise DataError(f"the class folder {folder} has no images")
         # A name that is not valid UTF-8 keeps its bytes as escapes, so that it can be printed.
         name = os.fsencode(os.path.basename(folder)).decode(errors="backslashreplace")
@@ -64,22 +76,14 @@ def _classes(folders: list[str], scanner: Scanner, *, allow_empty: bool = False)
     return classes
 
 
-def _refuse_splits_as_classes(folders: list[str]) -> None:
-    """Read as classes, `seg_train/` and `seg_test/` would train without a word, on nonsense."""
-    suspects = {}
-    for folder in folders:
-        name = os.path.basename(folder).lower()
-        word = re.search("|".join(SPLIT_NAMES), name)
-        if word and Scanner().children(folder)[0]:
-            suspects[SPLIT_NAMES[word[0]]] = folder
-    if "train" in suspects and len(suspects) > 1:
-        raise DataError(
-            f"{' and '.join(suspects.values())} could be splits or classes: "
-            "name splits train, val and test, or move the class folders into a folder named train"
-        )
+def _class_folders(parent: str, scanner: Scanner) -> list[str]:
+    folders, images = scanner.children(parent)
+    if images:
+        raise DataError(f"{images[0]} has no class: --class-level 2 expects it in a subfolder")
+    return folders
 
 
-def _scan(root: str, scanner: Scanner) -> dict[str, Classes]:
+def _scan(root: str, scanner: Scanner, level: int | None) -> dict[str, Classes]:
     """The classes of each labelled split. Data without split folders is all `train`."""
     folders, loose = scanner.children(root)
     if not folders:
@@ -91,8 +95,7 @@ def _scan(root: str, scanner: Scanner) -> dict[str, Classes]:
     inside = {folder: scanner.children(folder) for folder in named}
     # `train` beside `bus` and `car`, with images directly in it, is a class.
     if not named or (len(named) == 1 and others and not inside[named[0]][0]):
-        _refuse_splits_as_classes(folders)
-        if not (classes := _classes(folders, scanner)):
+        if not (classes := _classes(folders, scanner, level)):
             raise _no_classes(root)
         return {"train": classes}
 
@@ -108,8 +111,8 @@ def _scan(root: str, scanner: Scanner) -> dict[str, Classes]:
     for split, folder in places.items():
         class_folders, images = inside[folder]
         if class_folders and images:
-            raise DataError(f"{images[0]} has no class: it lies beside the class folders")
-        classes = _classes(class_folders, scanner, allow_empty=split != "train")
+            raise DataError(f"{images[0]} has no class: it is beside the class folders")
+        classes = _classes(class_folders, scanner, level, is_train=split == "train")
         if any(classes.values()):
             splits[split] = classes
         elif split == "train":
@@ -160,7 +163,7 @@ def _label(root: Path, splits: dict[str, Classes]) -> Listing:
         if "val" in files:
             files["test"] = files.pop("val")
         else:
-            files = _hold_out(root, files["train"])
+            return Listing(names, _hold_out(root, files["train"]), held_out=True)
     return Listing(names, files)
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from actfuse_training.data import cache, cifar, medmnist, tiny_imagenet
-from actfuse_training.data.dataset import DataError, Dataset
+from actfuse_training.data.dataset import DataError, Dataset, ReadOptions
 from actfuse_training.data.digits import digits
 from actfuse_training.data.folders import image_folder
 from actfuse_training.data.source import Source, note
@@ -12,7 +12,9 @@ DATASET_NAMES = ("digits", *cifar.READERS, tiny_imagenet.NAME, *medmnist.SETS)
 IMG_SIZES = range(8, 129, 4)
 
 
-def load_dataset(name_or_path: str | Path, *, img_size: int | None = None) -> Dataset:
+def load_dataset(
+    name_or_path: str | Path, *, img_size: int | None = None, options: ReadOptions | None = None
+) -> Dataset:
     """One of `DATASET_NAMES`, an image folder or a `.npz` file, decoded or from the cache.
 
     `img_size` defaults to 8 for digits, and otherwise to 32 or 64, whichever is nearer the images'
@@ -28,7 +30,15 @@ def load_dataset(name_or_path: str | Path, *, img_size: int | None = None) -> Da
         if Path(name_or_path).exists():
             note(f"using the built-in {name_or_path}; write ./{name_or_path} for your folder")
         return cache.load(_by_name(name_or_path.lower(), img_size))
-    return cache.load(_by_path(name_or_path, img_size))
+    return cache.load(_by_path(name_or_path, img_size, options or ReadOptions()))
+
+
+def data_location(name_or_path: str) -> str:
+    """What finds the same data from any working directory."""
+    if name_or_path.lower() in DATASET_NAMES:
+        return name_or_path
+    path = Path(name_or_path).expanduser().absolute()
+    return str(path) if path.exists() else name_or_path
 
 
 def _by_name(name: str, img_size: int | None) -> Source:
@@ -39,7 +49,7 @@ def _by_name(name: str, img_size: int | None) -> Source:
     return digits(img_size) if name == "digits" else tiny_imagenet.tiny_imagenet(img_size)
 
 
-def _by_path(given: str | Path, img_size: int | None) -> Source:
+def _by_path(given: str | Path, img_size: int | None, options: ReadOptions) -> Source:
     path = Path(given).expanduser().resolve()
     if not given or not path.exists():
         if kind := medmnist.UNSUPPORTED.get(str(given).lower()):
@@ -59,4 +69,4 @@ def _by_path(given: str | Path, img_size: int | None) -> Source:
         return tiny_imagenet.tiny_imagenet_folder(path, img_size)
     if found := cifar.find_cifar(path):
         return cifar.cifar(found[0], img_size, root=found[1])
-    return image_folder(path, img_size)
+    return image_folder(path, img_size, options)

@@ -50,7 +50,7 @@ def medmnist(name: str, img_size: int | None) -> Source:
         signature=download.md5,
         img_size=size,
         style=_style(name),
-        read=lambda scratch: _read(download.fetch(), name, size),
+        read=lambda scratch: _read(download.fetch(scratch), name, size),
     )
 
 

@@ -1,4 +1,4 @@
-"""What the readers of all formats hand to the cache, and how they talk to the user."""
+"""What the reader of each format hands to the cache, and how it reports to the user."""
 
 import hashlib
 import os
@@ -17,6 +17,24 @@ from actfuse_training.data.dataset import DataError
 Chunks = Generator[np.ndarray, None, None]  # each (n, 3, S, S) uint8
 
 
+class UnreadableImages(DataError):
+    def __init__(self, problems: list[str]) -> None:
+        heading = [f"{len(problems)} images cannot be used:"] if len(problems) > 1 else []
+        super().__init__("\n  ".join(heading + problems))
+        self.problems = problems
+
+    def __reduce__(self) -> tuple[type, tuple[list[str]]]:
+        return type(self), (self.problems,)
+
+
+class BitDepth(NamedTuple):
+    """Of a set's 16-bit files."""
+
+    bits: int
+    detected: bool  # False if it was given
+    largest_value: int
+
+
 class Part(NamedTuple):
     """One split, its images still to be decoded."""
 
@@ -27,6 +45,7 @@ class Part(NamedTuple):
 class Contents(NamedTuple):
     classes: list[str]
     parts: dict[str, Part]  # train, test and perhaps val
+    bit_depth: BitDepth | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +56,9 @@ class Source:
     img_size: int
     style: str
     read: Callable[[Path], Contents]  # given a scratch folder; called only if nothing is cached
+    bit_depth: int | None = None  # as given; None detects it
+    held_out: bool = False
+    drops_copies: bool = False  # of training images, from the other splits
 
 
 def digest(lines: Iterable[str]) -> str:
@@ -51,12 +73,12 @@ def file_state(path: str | Path) -> str:
     try:
         state = os.stat(path)
     except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from error
+        return f"{path} {error.strerror}"  # reading it will report that
     return f"{path} {state.st_size} {state.st_mtime_ns} {state.st_ctime_ns}"
 
 
 def default_size(side: float) -> int:
-    """Of the two sizes that suit all three architectures, the nearer."""
+    """The nearer of the two sizes that suit every architecture."""
     return 32 if side <= 48 else 64
 
 
@@ -65,7 +87,7 @@ def note(message: str) -> None:
 
 
 def progress_bar() -> Progress:
-    """Shown on a terminal only. It has no thread of its own, since decoders fork beneath it."""
+    """Shown on a terminal only. It has no thread of its own, because the decoders are forked."""
     console = Console(stderr=True)
     return Progress(
         TextColumn("{task.description}", markup=False),

@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from actfuse_training.data.dataset import DataError
+from actfuse_training.data.dataset import DataError, ReadOptions
 from actfuse_training.data.download import Download
 from actfuse_training.data.files import Listing, Scanner, decode_listing, listing_source
 from actfuse_training.data.source import Contents, Source
@@ -21,8 +21,8 @@ def tiny_imagenet(img_size: int | None) -> Source:
     size = img_size or 64
 
     def read(scratch: Path) -> Contents:
-        shutil.unpack_archive(ARCHIVE.fetch(), scratch)
-        return decode_listing(_list(scratch / FOLDER), size)
+        shutil.unpack_archive(ARCHIVE.fetch(scratch), scratch)
+        return decode_listing(_list(scratch / FOLDER), size, ReadOptions())
 
     return Source(
         name=NAME, origin=NAME, signature=ARCHIVE.md5, img_size=size, style="imagenet", read=read
@@ -34,7 +34,7 @@ def is_tiny_imagenet(root: Path) -> bool:
 
 
 def tiny_imagenet_folder(root: Path, img_size: int | None) -> Source:
-    return listing_source(root, _list(root), img_size, "imagenet")
+    return listing_source(root, _list(root), img_size, "imagenet", ReadOptions())
 
 
 def _rows(path: Path) -> list[list[str]]:

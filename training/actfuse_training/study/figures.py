@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from actfuse_training.study.drawing import GREY, Palette, panels
 from actfuse_training.study.grid import Condition
-from actfuse_training.study.results import Phase, Results
+from actfuse_training.study.results import EndedRun, Results
 from actfuse_training.study.statistics import ALPHA, Estimate
 from actfuse_training.study.tables import smoothed
 
@@ -26,7 +26,7 @@ _PROBED = {
     "grad_norm": "Gradient norm",
 }
 
-Curve = Callable[[Phase], tuple[np.ndarray, np.ndarray]]
+Curve = Callable[[EndedRun], tuple[np.ndarray, np.ndarray]]
 
 
 def _title(ax: Axes, text: str, count: int) -> None:
@@ -65,21 +65,21 @@ def intervals(
     return figure
 
 
-def loss_curve(phase: Phase) -> tuple[np.ndarray, np.ndarray]:
+def loss_curve(phase: EndedRun) -> tuple[np.ndarray, np.ndarray]:
     steps, losses = smoothed(phase.losses)
     stride = max(1, len(steps) // _MAX_POINTS)
     return steps[::stride], losses[::stride]
 
 
-def _epoch_ends(phase: Phase) -> np.ndarray:
+def _epoch_ends(phase: EndedRun) -> np.ndarray:
     return np.array([record["step"] for record in phase.records])
 
 
-def accuracy_curve(phase: Phase) -> tuple[np.ndarray, np.ndarray]:
+def accuracy_curve(phase: EndedRun) -> tuple[np.ndarray, np.ndarray]:
     return _epoch_ends(phase), np.array([record["test_accuracy"] for record in phase.records])
 
 
-def flat_curve(phase: Phase) -> tuple[np.ndarray, np.ndarray]:
+def flat_curve(phase: EndedRun) -> tuple[np.ndarray, np.ndarray]:
     return _epoch_ends(phase), 100 * phase.saturation("flat").mean(1)
 
 
@@ -92,7 +92,10 @@ def _share_scale_if_alike(axes: Sequence[Axes]) -> None:
 
 
 def curves(
-    blocks: Mapping[str, Mapping[str, Sequence[Phase]]], palette: Palette, curve: Curve, label: str
+    blocks: Mapping[str, Mapping[str, Sequence[EndedRun]]],
+    palette: Palette,
+    curve: Curve,
+    label: str,
 ) -> Figure:
     """The mean over seeds, in a band from the least to the greatest."""
     figure, axes = panels(len(blocks), 2.1 if len(blocks) < 5 else 1.6, sharex=True)

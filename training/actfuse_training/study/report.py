@@ -16,7 +16,7 @@ from actfuse_training.config import RunConfig, option
 from actfuse_training.study import figures, tables
 from actfuse_training.study.drawing import Palette, draw_functions, styled
 from actfuse_training.study.grid import CSV, FIGURES, PAGE, Condition, Study
-from actfuse_training.study.results import Phase, Results, as_csv, level_name
+from actfuse_training.study.results import EndedRun, Results, as_csv, level_name
 from actfuse_training.study.tables import Table
 
 _LINE_LENGTH = 96
@@ -100,13 +100,13 @@ class _Composer:
     def _loss_gaps(self) -> Picture | None:
         """Paired runs share their batches, whose noise hides small gaps in the plain curves."""
         results = self.results
-        blocks: dict[str, dict[str, list[Phase]]] = {}
+        blocks: dict[str, dict[str, list[EndedRun]]] = {}
         for title, condition in self.trained.items():
             baseline = results.completed(condition, results.baseline)
             for act in results.acts:
                 for seed, phase in results.completed(condition, act).items():
                     if seed in baseline:
-                        gap = Phase({}, [{"step_losses": phase.losses - baseline[seed].losses}])
+                        gap = EndedRun({}, [{"step_losses": phase.losses - baseline[seed].losses}])
                         blocks.setdefault(title, {}).setdefault(act, []).append(gap)
         if all(len(block) < 2 for block in blocks.values()):
             return None
@@ -115,7 +115,7 @@ class _Composer:
         caption = f"The same, less the loss of {results.baseline} on the same seed and batches."
         return self.picture("loss-differences", figure, f"{caption} {_BANDS}")
 
-    def _pretrained(self, condition: Condition, act: str) -> list[Phase]:
+    def _pretrained(self, condition: Condition, act: str) -> list[EndedRun]:
         phases = [outcome.dino for outcome in self.results.ended(condition, act)]
         return [phase for phase in phases if phase and phase.result["status"] == "completed"]
 
@@ -148,7 +148,10 @@ class _Composer:
         scales = figures.colour_scales(self.results)
         for title, condition in self.trained.items():
             figure = figures.saturation_map(self.results, condition, self.palette, scales)
-            name = "_".join([*map(str, condition[:-1]), "dino" if condition.dino else "scratch"])
+            words = [condition.arch, condition.depth, condition.init, condition.input_scale]
+            words += [condition.loss, "dino" if condition.dino else "scratch"]
+            words += [f"lr{condition.lr}"] if len(self.results.levels["lr"]) > 1 else []
+            name = "_".join(map(str, words))
             caption = f"Saturation by layer and epoch, as means over seeds: {title}."
             yield self.picture(f"saturation_{name}", figure, caption)
 
@@ -176,7 +179,7 @@ def tally(results: Results) -> str:
     return f"Fine-tuning runs: {', '.join(counts)}."
 
 
-def _finding(results: Results, condition: Condition) -> str:
+def _summary(results: Results, condition: Condition) -> str:
     ranked = results.ranking(condition)
     best, mean = next((act, e.mean) for act, e in ranked.items())
     if mean is None:
@@ -190,9 +193,10 @@ def _finding(results: Results, condition: Condition) -> str:
 
 
 def command(study: Study) -> str:
-    """What makes this study again. The data's location is left to the reader."""
+    """The command that repeats this study, with the data in the working directory."""
     data = Path(study.settings["data"])
     settings = study.settings | {"data": f"./{data.name}" if data.is_absolute() else str(data)}
+    del settings["data_version"]  # it has no option
     pairs = [(name, value) for name, value in settings.items() if value != getattr(RunConfig, name)]
     if True in study.axes["dino"]:
         pairs += [(f"pretrain_{name}", value) for name, value in study.pretraining.items()]
@@ -200,7 +204,10 @@ def command(study: Study) -> str:
         if name not in ("seed", "dino") and (name == "act" or levels != [getattr(RunConfig, name)]):
             pairs += [(name, level) for level in levels if None not in levels]
     seeds = study.axes["seed"]
-    pairs += [("seed", min(seeds) or None), ("seeds", max(seeds) - min(seeds) + 1)]
+    if seeds == list(range(seeds[0], seeds[0] + len(seeds))):
+        pairs += [("seed", seeds[0] or None), ("seeds", len(seeds))]
+    else:
+        pairs += [("seed", seed) for seed in seeds]
     pairs += [
         ("no_dino" if d else "no_scratch", True) for d in {False, True} - {*study.axes["dino"]}
     ]
@@ -209,10 +216,10 @@ def command(study: Study) -> str:
     if None in study.axes["depth"] and any(study.axes["depth"]):
         out = ("out", "runs/again")
         commands = [[*commands[0], out], [out, *(("depth", d) for d in study.axes["depth"])]]
-    return "\n".join(map(_spelled, commands))
+    return "\n".join(map(_command_line, commands))
 
 
-def _spelled(pairs: Iterable[tuple[str, object]]) -> str:
+def _command_line(pairs: Iterable[tuple[str, object]]) -> str:
     lines = ["actfuse study"]
     for name, value in pairs:
         if value is not None:
@@ -230,11 +237,13 @@ def _distinct(values: Iterable[object]) -> str:
 def _facts(results: Results) -> dict[str, str]:
     study, data, settings = results.study, results.study.data, results.study.settings
     ran = [phase.result for o in results.outcomes for phase in (o.dino, o.tuning) if phase]
-    # Any one run of a phase will do: lengths and rates do not vary over the grid.
+    rates = {"pretrain": [study.pretraining["lr"]], "finetune": study.axes["lr"]}
+    # Any one run of a phase will do: lengths do not vary over the grid.
     runs = {run.config.phase: run for cell in study.cells() for run in study.runs(cell)}
     lengths = {
         name: f"{plan.steps:,} steps ({plan.steps / plan.steps_per_epoch:.3g} epochs) of "
-        f"{plan.batch_size} images, peak learning rate {runs[phase].config.lr:g}"
+        f"{plan.batch_size} images, peak learning rate "
+        + " or ".join(f"{lr:g}" for lr in rates[phase])
         for name, phase in (("DINO", "pretrain"), ("Fine-tuning", "finetune"))
         if phase in runs
         for plan in [study.plan(runs[phase])]
@@ -269,8 +278,8 @@ def _facts(results: Results) -> dict[str, str]:
     }
 
 
-def mixtures(results: Results) -> list[str]:
-    """What differs between runs, though no setting does."""
+def environment_warnings(results: Results) -> list[str]:
+    """Differences between the runs' hardware and software, which no setting records."""
     ran = [phase.result for o in results.outcomes for phase in (o.dino, o.tuning) if phase]
     kinds = {"backend": "backends", "device": "devices", "versions": "library versions"}
     return [
@@ -292,8 +301,8 @@ def write_report(path: Path, baseline: str | None = None) -> Results:
     page = environment.from_string(template).render(
         data=results.study.data["name"],
         tally=tally(results),
-        warnings=mixtures(results),
-        findings={results.name(c): _finding(results, c) for c in results.conditions},
+        warnings=environment_warnings(results),
+        findings={results.name(c): _summary(results, c) for c in results.conditions},
         sections=sections,
         facts=_facts(results),
         command=command(results.study),

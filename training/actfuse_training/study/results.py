@@ -12,13 +12,19 @@ import numpy as np
 
 from actfuse_models import ARCHITECTURES
 from actfuse_training.run_folder import Record, read_metrics
-from actfuse_training.study.functions import properties
-from actfuse_training.study.grid import Cell, Condition, Study, choose_baseline
+from actfuse_training.study.functions import activation_problem, properties
+from actfuse_training.study.grid import Cell, Condition, Run, Study, choose_baseline
 from actfuse_training.study.statistics import BySeed, Estimate, difference, estimate, holm
 
 CSV_VERSION = 1
 
-_WORDING = {"depth": "depth {}", "init": "{} init", "input_scale": "{} input", "loss": "{} loss"}
+_WORDING = {
+    "depth": "depth {}",
+    "init": "{} init",
+    "input_scale": "{} input",
+    "loss": "{} loss",
+    "lr": "lr {:g}",
+}
 
 
 def level_name(axis: str, level: Any) -> str:
@@ -28,7 +34,7 @@ def level_name(axis: str, level: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Phase:
+class EndedRun:
     """A run that has ended."""
 
     result: Record
@@ -36,7 +42,7 @@ class Phase:
 
     @functools.cached_property
     def losses(self) -> np.ndarray:
-        """Every step's, in the epochs that finished."""
+        """The loss at every step of the finished epochs."""
         return np.array([loss for record in self.records for loss in record["step_losses"]])
 
     @property
@@ -56,7 +62,7 @@ class Phase:
 
     @property
     def stalled_layers(self) -> list[str]:
-        """Those that had stopped learning at the end of any epoch."""
+        """The layers that had stopped learning at the end of any epoch."""
         return list(dict.fromkeys(name for r in self.records for name in r["stalled_layers"]))
 
 
@@ -64,8 +70,8 @@ class Phase:
 class Outcome:
     cell: Cell
     folder: Path
-    dino: Phase | None
-    tuning: Phase | None
+    dino: EndedRun | None
+    tuning: EndedRun | None
 
     @property
     def status(self) -> str:
@@ -75,10 +81,10 @@ class Outcome:
         return "completed" if self.tuning else "unfinished"
 
 
-Measure = Callable[[Phase], float]
+Measure = Callable[[EndedRun], float]
 
 
-def accuracy(phase: Phase) -> float:
+def accuracy(phase: EndedRun) -> float:
     return phase.result["test_accuracy"]
 
 
@@ -106,7 +112,7 @@ class Results:
         self.resolution = 100 / self.test_images if self.test_images else 0.0
 
     def name(self, condition: Condition, *, without: Sequence[str] = ()) -> str:
-        """By the axes on which the study's conditions differ, or else by the model."""
+        """Names it by the axes on which the study's conditions differ, or else by its model."""
         varied = [axis for axis, levels in self.levels.items() if len(levels) > 1]
         axes = [axis for axis in varied if axis not in without]
         axes = axes or [axis for axis in ("arch", "depth") if axis not in without]
@@ -115,7 +121,7 @@ class Results:
     def ended(self, condition: Condition, act: str) -> list[Outcome]:
         return self._groups.get((condition, act), [])
 
-    def completed(self, condition: Condition, act: str) -> dict[int, Phase]:
+    def completed(self, condition: Condition, act: str) -> dict[int, EndedRun]:
         ended = self.ended(condition, act)
         return {o.cell.seed: o.tuning for o in ended if o.tuning and o.status == "completed"}
 
@@ -124,7 +130,7 @@ class Results:
         return {o.cell.seed: values.get(o.cell.seed) for o in self.ended(condition, act)}
 
     def ranking(self, condition: Condition) -> dict[str, Estimate]:
-        """Best first. Divergence counts against an activation before its accuracy counts for it."""
+        """Best first: by the fraction of seeds that diverged, and then by accuracy."""
         found = {
             act: estimate(self.by_seed(condition, act), self.resolution)
             for act in self.acts
@@ -180,23 +186,29 @@ class Results:
     def pooled(
         self, these: list[tuple[Condition, str]], those: list[tuple[Condition, str]]
     ) -> Estimate:
-        """One group's mean accuracy less another's. The seed, not the run, is the unit."""
+        """One group's mean accuracy minus another's, with one sample for each seed."""
         a, b = ([self.by_seed(*key) for key in side] for side in (these, those))
         return difference(a, b, self.resolution)
 
 
+def _read_run(study: Study, path: Path, run: Run) -> EndedRun | None:
+    result = study.result(path, run)
+    if result is None:
+        return None
+    plan = study.plan(run)
+    completed = result["status"] == "completed"
+    epochs = plan.epochs if completed else (result["diverged_step"] - 1) // plan.steps_per_epoch
+    return EndedRun(result, read_metrics(path / run.folder, epochs=epochs))
+
+
 def _read(study: Study, path: Path, cell: Cell) -> Outcome:
     runs = study.runs(cell)
-    phases = [
-        Phase(result, read_metrics(path / run.folder)) if result else None
-        for run in runs
-        for result in [study.result(path, run)]
-    ]
-    return Outcome(cell, runs[-1].folder, phases[0] if cell.condition.dino else None, phases[-1])
+    ended = [_read_run(study, path, run) for run in runs]
+    return Outcome(cell, runs[-1].folder, ended[0] if cell.condition.dino else None, ended[-1])
 
 
-_COPIED = ("test_accuracy", "test_balanced_accuracy", "test_auc", "test_loss", "train_loss")
-_COPIED_LATER = ("steps", "images_per_second", "peak_memory_bytes", "backend", "device")
+_SCORE_COLUMNS = ("test_accuracy", "test_balanced_accuracy", "test_auc", "test_loss", "train_loss")
+_COST_COLUMNS = ("steps", "images_per_second", "peak_memory_bytes", "backend", "device")
 
 
 def _row(outcome: Outcome) -> Record:
@@ -208,28 +220,29 @@ def _row(outcome: Outcome) -> Record:
     return {
         # A spreadsheet would evaluate a leading minus. This spelling is the same --act.
         "act": act if act[0].isalnum() else f"f(x) = {act}",
-        **condition._asdict(),
+        **{axis: level for axis, level in condition._asdict().items() if axis != "lr"},
         "seed": seed,
         "status": outcome.status,
-        **{key: tuning.get(key) for key in _COPIED},
+        **{key: tuning.get(key) for key in _SCORE_COLUMNS},
         "mean_loss": done and done.mean_loss,
         "loss_roughness": done and done.roughness,
         "flat_share": done and float(done.saturation("flat")[-1].mean()),
         "dead_share": done and float(done.saturation("dead")[-1].mean()),
         "stalled_layers": outcome.tuning and len(outcome.tuning.stalled_layers),
-        "monotonic": properties(act).monotonic,
+        "monotonic": None if activation_problem(act) else properties(act).monotonic,
         "dino_knn_accuracy": dino.get("knn_accuracy"),
         "dino_collapsed": dino.get("collapsed"),
         "diverged_phase": failed.get("phase"),
         "diverged_step": failed.get("diverged_step"),
-        **{key: tuning.get(key) for key in _COPIED_LATER},
+        **{key: tuning.get(key) for key in _COST_COLUMNS},
         "folder": outcome.folder.as_posix(),
         "version": CSV_VERSION,
+        "lr": condition.lr,  # new columns go last, so that no other moves
     }
 
 
 def as_csv(results: Results) -> str:
-    """A row for every cell, whatever became of it."""
+    """A row for every cell, finished or not."""
     rows = [_row(outcome) for outcome in results.outcomes]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")

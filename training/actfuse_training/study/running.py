@@ -1,26 +1,22 @@
-"""Running what a study still lacks, in this process or in one worker for each GPU."""
+"""Running a study's unfinished runs, in this process or in one worker for each GPU."""
 
-import contextlib
-import multiprocessing
 import signal
-import traceback
-from collections.abc import Callable, Iterable, Sequence
-from multiprocessing.connection import Connection, wait
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 
 from actfuse_training.data import Dataset
-from actfuse_training.distributed import choose_device
+from actfuse_training.devices import choose_device
 from actfuse_training.interrupts import Interrupted, deferred_signals
 from actfuse_training.monitor import Monitor
-from actfuse_training.run import dataset_for, run_phase
-from actfuse_training.run_folder import CHECKPOINT, Record, read_config
+from actfuse_training.resolve import dataset_for
+from actfuse_training.run import run_phase
+from actfuse_training.run_folder import CHECKPOINT, Record, read_config, require_model
 from actfuse_training.study.grid import Cell, Run, Study, resume_command
 from actfuse_training.study.progress import StudyProgress
-
-Tell = Callable[..., None]  # takes the name of a method of StudyProgress, and its arguments
+from actfuse_training.workers import Send, map_in_workers
 
 
 class Job(NamedTuple):
@@ -37,6 +33,8 @@ def pending_jobs(study: Study, path: Path, cells: Iterable[Cell]) -> list[Job]:
         results = [study.result(path, run) for run in runs]
         if results[-1] or (results[0] and results[0]["status"] == "diverged"):
             continue
+        if results[0] and not (path / runs[-1].folder / CHECKPOINT).exists():
+            require_model(path / runs[0].folder)  # fine-tuning will need DINO's weights
         job = jobs.setdefault(runs[0].folder, Job(runs[0] if cell.condition.dino else None, []))
         for run, result in zip(runs, results, strict=True):
             if result is None and run not in job.runs:
@@ -54,94 +52,72 @@ def worker_devices(device: str | None, workers: int | None) -> list[str]:
 
 
 class _Relay(Monitor):
-    def __init__(self, run: Run, tell: Tell) -> None:
-        self._run, self._tell = run, tell
+    """Sends a run's progress as messages: a method name of `StudyProgress`, and its arguments."""
+
+    def __init__(self, run: Run, send: Send) -> None:
+        self._run, self._send = run, send
 
     def note(self, text: str) -> None:
-        self._tell("note", self._run, text)
+        self._send(("note", self._run, text))
+
+    def data(self, dataset: Dataset) -> None:
+        """The study prints it once for all its runs."""
 
     def begin(self, label: str, done: int, total: int) -> None:
-        self._tell("begin", self._run, done)
+        self._send(("begin", self._run, done))
 
     def advance(self, done: int, loss: float) -> None:
-        self._tell("advance", self._run, done)
+        self._send(("advance", self._run, done))
 
 
-def _do(job: Job, path: Path, execution: Record, dataset: Dataset, tell: Tell) -> None:
-    diverged = False
-    for run in job.runs:
-        if diverged:
-            tell("finish", run, None)
-            continue
-        folder, config = path / run.folder, run.config.replace(**execution)
-        if job.dino and run != job.dino:
-            # A run under way has its weights already, and knows DINO by where the study then lay.
-            under_way = (folder / CHECKPOINT).exists()
-            source = read_config(folder).pretrained if under_way else path / job.dino.folder
+class _JobRunner:
+    """Runs jobs on one device. In a worker it sets the thread count and loads the data itself."""
+
+    def __init__(
+        self, path: Path, execution: Record, *, dataset: Dataset | None = None, threads: int = 0
+    ) -> None:
+        self._path, self._execution = path, execution
+        self._dataset, self._threads = dataset, threads
+
+    def __call__(self, job: Job, send: Send) -> None:
+        if self._threads:
+            torch.set_num_threads(self._threads)
+        self._dataset = self._dataset or dataset_for(job.runs[0].config)
+        dino_diverged = False
+        for run in job.runs:
+            result = None if dino_diverged else self._run(run, job.dino, send)
+            send(("finish", run, result))
+            if result and run == job.dino:
+                dino_diverged = result["status"] == "diverged"
+
+    def _run(self, run: Run, dino: Run | None, send: Send) -> Record:
+        folder, config = self._path / run.folder, run.config.replace(**self._execution)
+        if dino and run != dino:
+            # A run with a checkpoint keeps the path that it recorded, even if the study has moved.
+            started = (folder / CHECKPOINT).exists()
+            source = read_config(folder).pretrained if started else self._path / dino.folder
             config = config.replace(pretrained=str(source))
-        tell("start", run)
-        monitor = _Relay(run, tell)
-        result = run_phase(config, folder, resume=True, dataset=dataset, monitor=monitor)
-        tell("finish", run, result)
-        diverged = run == job.dino and result["status"] == "diverged"
+        send(("start", run))
+        monitor = _Relay(run, send)
+        return run_phase(config, folder, resume=True, dataset=self._dataset, monitor=monitor)
 
 
-def _work(parent: Connection, path: Path, execution: Record, threads: int) -> None:
-    """A worker's life: it asks for a job with "ready", and ends when the answer is None."""
-    torch.set_num_threads(threads)
-    dataset = None
-    # A signal has saved the run under way. A closed pipe means that the parent was killed.
-    with contextlib.suppress(KeyboardInterrupt, EOFError, ConnectionError):
-        try:
-            parent.send(("ready",))
-            while job := parent.recv():
-                dataset = dataset or dataset_for(job.runs[0].config)
-                _do(job, path, execution, dataset, lambda *message: parent.send(message))
-                parent.send(("ready",))
-        except Exception as error:
-            error.add_note(f"In the worker on {execution['device']}:\n{traceback.format_exc()}")
-            parent.send(("failed", error))
-
-
-def _spread(
-    jobs: list[Job], path: Path, execution: Record, devices: Sequence[str], tell: Tell
+def _run_in_workers(
+    jobs: list[Job], path: Path, execution: Record, devices: Sequence[str], show: Send
 ) -> None:
-    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
     threads = max(1, torch.get_num_threads() // len(devices))
-    queue, workers = iter(jobs), {}
+    runners = [_JobRunner(path, execution | {"device": d}, threads=threads) for d in devices]
     with deferred_signals() as signals:
-        try:
-            for device in devices:
-                ours, theirs = context.Pipe()
-                arguments = theirs, path, execution | {"device": device}, threads
-                workers[ours] = process = context.Process(target=_work, args=arguments)
-                process.start()
-                theirs.close()
-            busy = list(workers)
-            while busy and not signals:
-                for pipe in cast("list[Connection]", wait(busy, timeout=0.5)):
-                    try:
-                        kind, *details = pipe.recv()
-                    except (EOFError, ConnectionError):
-                        if signals:
-                            break
-                        raise OSError("a worker has died, perhaps for lack of memory") from None
-                    if kind == "failed":
-                        raise details[0]
-                    if kind != "ready":
-                        tell(kind, *details)
-                        continue
-                    job = next(queue, None)
-                    pipe.send(job)
-                    if job is None:
-                        busy.remove(pipe)
-        finally:
-            for process in workers.values():
-                if process.is_alive():
-                    process.terminate()  # a run under way saves its checkpoint first
-            for process in workers.values():
-                if process.pid is not None:
-                    process.join()
+        # Spawned, because CUDA does not survive a fork. On SIGTERM a worker saves its checkpoint.
+        list(
+            map_in_workers(
+                runners,
+                jobs,
+                start_method="spawn",
+                on_message=show,
+                should_stop=lambda: bool(signals),
+            )
+        )
         if signals:
             raise Interrupted("", signals[0])
 
@@ -160,14 +136,14 @@ def run_jobs(
     try:
         with StudyProgress(steps, len(devices)) as progress:
 
-            def tell(method: str, *arguments: Any) -> None:
-                getattr(progress, method)(*arguments)
+            def show(message: tuple[Any, ...]) -> None:
+                getattr(progress, message[0])(*message[1:])
 
             if len(devices) > 1:
-                _spread(jobs, path, execution, devices, tell)
+                _run_in_workers(jobs, path, execution, devices, show)
             else:
                 for job in jobs:
-                    _do(job, path, execution, dataset, tell)
+                    _JobRunner(path, execution, dataset=dataset)(job, show)
     except KeyboardInterrupt as stop:
         number = stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT
         raise Interrupted(f"Stopped. Continue with: {resume_command(path)}", number) from None

@@ -8,7 +8,7 @@ import numpy as np
 
 from actfuse_training.study.functions import REACH, properties
 from actfuse_training.study.grid import Condition
-from actfuse_training.study.results import Phase, Results, accuracy, level_name
+from actfuse_training.study.results import EndedRun, Results, accuracy, level_name
 from actfuse_training.study.statistics import Estimate, holm
 
 ABSENT = "\N{EN DASH}"
@@ -98,7 +98,12 @@ def effect(results: Results, axis: str) -> Table | None:
             e = results.pooled([(condition, a) for a in family], [(control, a) for a in family])
             rows.append(["(mean of all)", _seeds(e), "", "", "", *_test(e)])
         sections.append((effect_name(results, axis, condition, control), rows))
-    names = {"arch": "the architecture", "init": "the initial weights", "loss": "the loss"}
+    names = {
+        "arch": "the architecture",
+        "init": "the initial weights",
+        "loss": "the loss",
+        "lr": "the learning rate",
+    }
     title = f"Effect of {names.get(axis, axis.replace('_', ' '))}"
     note = "Points of test accuracy, paired by seed; p is Holm-adjusted over a block's activations."
     sides = ["control", "changed"]
@@ -142,7 +147,7 @@ def smoothed(losses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.arange(len(means)) + (window + 1) / 2, means
 
 
-def _steps_to_halfway(runs: dict[int, Phase], baseline: dict[int, Phase]) -> str:
+def _steps_to_halfway(runs: dict[int, EndedRun], baseline: dict[int, EndedRun]) -> str:
     steps = []
     for seed in runs.keys() & baseline.keys():
         goal = smoothed(baseline[seed].losses)[1][[0, -1]].mean()
@@ -209,7 +214,7 @@ def saturation(results: Results) -> Table:
     )
 
 
-def _speed(phases: Sequence[Phase]) -> Row:
+def _speed(phases: Sequence[EndedRun]) -> Row:
     results = [phase.result for phase in phases if phase.result["status"] == "completed"]
     if not results:
         return [ABSENT, ABSENT]
