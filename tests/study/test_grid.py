@@ -13,7 +13,7 @@ from actfuse_training.cli import main
 from actfuse_training.config import RECIPES, RunConfig
 from actfuse_training.run import run_phase
 from actfuse_training.run_folder import locked_folder, read_config, read_metrics, read_result
-from actfuse_training.study import definition, functions, grid, progress, report, running, tables
+from actfuse_training.study import definition, grid, progress, report, running, tables
 from actfuse_training.study.definition import Request, define
 from actfuse_training.study.results import Results, as_csv
 
@@ -290,7 +290,7 @@ def test_an_unusable_formula_is_refused_up_front_and_skipped_if_stored(
             raise ValueError("its parameter has no gradient")
         return get_activation(act)
 
-    for module in (definition, functions):
+    for module in (definition, grid):
         monkeypatch.setattr(module, "get_activation", refusing)
     assert run_study(tmp_path / "new", "--act", "gelu", "--act", "x + a") == 2
     assert capsys.readouterr().err == "error: its parameter has no gradient\n"

@@ -109,8 +109,7 @@ def study(
     from actfuse_training.run import RUNS
     from actfuse_training.run_folder import check_request, fresh_folder, locked_folder
     from actfuse_training.study.definition import Request, define
-    from actfuse_training.study.functions import activation_problem
-    from actfuse_training.study.grid import saved_study
+    from actfuse_training.study.grid import activation_problem, saved_study
     from actfuse_training.study.running import pending_jobs, run_jobs
 
     if launched_ranks() > 1:

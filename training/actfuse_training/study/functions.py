@@ -72,12 +72,3 @@ def _properties(name: str) -> Properties:
 
 def properties(act: str) -> Properties:
     return _properties(get_activation(act).name)
-
-
-def activation_problem(act: str) -> str | None:
-    """Why `act` cannot be trained. A stored study can list a formula that is now refused."""
-    try:
-        get_activation(act)
-    except ValueError as error:
-        return str(error)
-    return None

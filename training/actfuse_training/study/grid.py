@@ -49,6 +49,15 @@ class Run(NamedTuple):
     folder: Path  # within the study
 
 
+def activation_problem(act: str) -> str | None:
+    """Why `act` cannot be trained. A stored study can list a formula that is now refused."""
+    try:
+        get_activation(act)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
 def act_folder(act: str) -> str:
     """A formula can contain any character, so its folder gets its letters and a hash."""
     if act in list_activations():

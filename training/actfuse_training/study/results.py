@@ -12,8 +12,15 @@ import numpy as np
 
 from actfuse_models import ARCHITECTURES
 from actfuse_training.run_folder import Record, read_metrics
-from actfuse_training.study.functions import activation_problem, properties
-from actfuse_training.study.grid import Cell, Condition, Run, Study, choose_baseline
+from actfuse_training.study.functions import properties
+from actfuse_training.study.grid import (
+    Cell,
+    Condition,
+    Run,
+    Study,
+    activation_problem,
+    choose_baseline,
+)
 from actfuse_training.study.statistics import BySeed, Estimate, difference, estimate, holm
 
 CSV_VERSION = 1
