@@ -18,7 +18,7 @@ from harness.results import REHEARSAL, Results, Row, read_rows, write_text  # no
 from matplotlib import rc_context  # noqa: E402
 from matplotlib.figure import Figure  # noqa: E402
 
-from actfuse import search  # noqa: E402
+from actfuse.dispatch.tables import SHIPPED  # noqa: E402
 
 NOT_MEASURED = "Speed on a GPU is not measured: there is no results file yet."
 _BLOCK = re.compile(r"(<!-- results -->\n).*?(<!-- /results -->)", re.DOTALL)
@@ -94,7 +94,7 @@ def main() -> None:
         parser.error("--ship-table needs a folder")
     try:
         if options.folder:
-            shipped = search.SHIPPED_TABLES if options.ship_table else None
+            shipped = SHIPPED if options.ship_table else None
             take_in(options.folder, ROOT / "benchmarks" / "results", shipped)
         write_docs(ROOT)
     except (OSError, ValueError) as error:

@@ -15,7 +15,9 @@ from harness.op_cases import OPERANDS, OpCase, Shape, call_op
 from harness.tables import table
 
 import actfuse
-from actfuse import offline, plans
+from actfuse import offline
+from actfuse.dispatch.candidates import candidates
+from actfuse.dispatch.plans import PATHS
 
 VIT = catalogue.STUDY[0]
 CPU_SHAPE = Shape(2048, VIT.width, VIT.hidden)
@@ -87,9 +89,9 @@ def test_compiled_mlp(untimed, show):
     """Each path's first candidate, at each of the study's widths."""
     lines = []
     for shape in {shape.width: shape for shape in catalogue.STUDY}.values():
-        layer = OpCase("mlp", "gelu", shape).layer
-        for path in plans.PATHS[:2]:
-            forward, backward = plans.first_plan(plans.candidates(layer, 90), path)
+        layer = OpCase("mlp", "gelu", shape).spec
+        for path in PATHS[:2]:
+            forward, backward, _ = candidates(layer, 90).first_plan(path)
             launches = partial(offline.layer_launches, layer, shape.rows)
             both = launches(forward) + launches(backward, backward=True, keeps_z=path != "whole")
             for found in (offline.resources(launch, 90) for launch in both):

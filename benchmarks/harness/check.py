@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import IO
 
-from actfuse import search
+from actfuse.dispatch.tables import table_path
 from harness import tables
 from harness.jobs import TESTS, Tested
 from harness.machine import Gpu
@@ -89,7 +89,7 @@ class Check:
         everything = tables.every_row(self.results.rows)
         write_text(self.file("-summary.txt"), f"{self.summary()}\n\n{everything}\n")
         if not self.machine.rehearsal:
-            found = search.table_path(self.machine.device)
+            found = table_path(self.machine.device)
             merge_tuning_tables([self.file(".json"), found], self.file(".json"))
 
     def summary(self) -> str:

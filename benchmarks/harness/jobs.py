@@ -1,7 +1,8 @@
 """The stages of `gpu_check.py` as jobs for the pool."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ from unittest import mock
 import pytest
 import torch
 
-from actfuse import search
+from actfuse._private import inductor_timers
+from actfuse.dispatch import search
 from harness import catalogue
 from harness.catalogue import Case
 from harness.machine import Gpu, Rehearsal
@@ -28,18 +30,30 @@ class Tested(NamedTuple):
     outcome: str  # passed, failed or skipped
 
 
-def _quietly(timings: Callable[..., dict], link: Link, *arguments: Any) -> dict:
-    """actfuse's own search must not time the other workers' kernels either."""
-    timings(*arguments)  # a kernel's first launch may run a C compiler
+def _search_alone(time_steps: Callable[..., dict], link: Link, *arguments: Any) -> dict:
+    time_steps(*arguments)  # a kernel's first launch may run a C compiler, which need not wait
     with link.alone():
-        times = timings(*arguments)
+        times = time_steps(*arguments)
     link.emit(Note("search: " + ", ".join(f"{s} {1e3 * ms:.1f} us" for s, ms in times.items())))
     return times
 
 
+@contextlib.contextmanager
+def _tuning_alone(link: Link) -> Iterator[None]:
+    """Neither actfuse's search nor Inductor's may time the other workers' kernels."""
+    inductor, methods = inductor_timers()
+    with contextlib.ExitStack() as patches:
+        ours = partial(_search_alone, search.time_steps, link)
+        patches.enter_context(mock.patch.object(search, "time_steps", ours))
+        for name in methods:
+            theirs = link.alone()(getattr(inductor, name))
+            patches.enter_context(mock.patch.object(inductor, name, theirs))
+        yield
+
+
 def _run(case: Case, rehearsal: bool, link: Link) -> None:
     link.spoiled = isinstance(case, ProfileCase)  # the profiler slows a process for good
-    with mock.patch.object(search, "_timings", partial(_quietly, search._timings, link)):
+    with _tuning_alone(link):
         catalogue.run_case(case, (Rehearsal if rehearsal else Gpu)(link.emit, link.alone))
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from actfuse import search
+from actfuse.dispatch.devices import device_name
 from harness.results import REHEARSAL
 
 Work = Callable[[], object]
@@ -53,7 +53,7 @@ class Gpu:
 
     @property
     def name(self) -> str:
-        return search.device_name(self.device)
+        return device_name(self.device)
 
     @property
     def l2_bytes(self) -> int:

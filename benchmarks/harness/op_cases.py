@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 import actfuse
-from actfuse import checks, plans
 from actfuse.activations import get_activation
-from actfuse.choice import plan_for
-from actfuse.operands import Operands
+from actfuse.dispatch.candidates import forward_paths
+from actfuse.dispatch.examples import example_spec, example_tensors
+from actfuse.dispatch.selection import plan_for
+from actfuse.spec import Spec, Tensors
 from harness import peers
 from harness.contest import Contest, Contestant, Inputs, forward_backward
 from harness.machine import Gpu, Timed
@@ -22,7 +23,6 @@ from harness.results import COPY, OURS, PRODUCT, Key, timed_row
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 COMPILE_MODES = {"compile": None, "max-autotune": "max-autotune-no-cudagraphs"}
 BUILT_IN = "built-in"
-KEEP_PROBABILITY = 0.9
 
 # Beside x. The gated MLP is Llama's, without biases. The scaled one is CaiT's, with LayerScale.
 _NORM_MLP = ("w1", "b1", "w2", "b2", "norm_weight", "norm_bias", "keep")
@@ -52,27 +52,47 @@ class Shape(NamedTuple):
 def call_op(module: ModuleType, op: str, act: str) -> peers.Call:
     """The op of `actfuse` or of `actfuse.reference`."""
     if op == "bias_act":
-        return lambda o: module.bias_act(o.x, o.b1, act, param=o.param)
+        return lambda tensors: module.bias_act(tensors.x, tensors.b1, act, param=tensors.param)
     if op == "linear_act":
-        return lambda o: module.linear_act(o.x, o.w1, o.b1, act, param=o.param)
-    if op == "mlp":
-        return lambda o: module.mlp(o.x, o.w1, o.b1, o.w2, o.b2, act, param=o.param)
-    if op == "gated_mlp":
-        return lambda o: module.mlp(
-            o.x, (o.w1, o.w_up), None, o.w2, None, act, param=o.param, gated=True
+        return lambda tensors: module.linear_act(
+            tensors.x, tensors.w1, tensors.b1, act, param=tensors.param
         )
-    return lambda o: module.norm_mlp(
-        *(o.x, o.norm_weight, o.norm_bias, o.w1, o.b1, o.w2, o.b2, act),
+    if op == "mlp":
+        return lambda tensors: module.mlp(
+            tensors.x, tensors.w1, tensors.b1, tensors.w2, tensors.b2, act, param=tensors.param
+        )
+    if op == "gated_mlp":
+        return lambda tensors: module.mlp(
+            tensors.x,
+            (tensors.w1, tensors.w_up),
+            None,
+            tensors.w2,
+            None,
+            act,
+            param=tensors.param,
+            gated=True,
+        )
+    return lambda tensors: module.norm_mlp(
+        *(
+            tensors.x,
+            tensors.norm_weight,
+            tensors.norm_bias,
+            tensors.w1,
+            tensors.b1,
+            tensors.w2,
+            tensors.b2,
+            act,
+        ),
         eps=peers.EPS,
-        scale=o.scale,
-        keep=o.keep,
-        param=o.param,
+        scale=tensors.scale,
+        keep=tensors.keep,
+        param=tensors.param,
     )
 
 
-def _inputs(o: Operands, dy: Tensor) -> Inputs:
-    leaves = [t.requires_grad_() for t in o._replace(keep=None) if t is not None]
-    return Inputs(o, leaves, dy)
+def _inputs(tensors: Tensors, dy: Tensor) -> Inputs:
+    leaves = [t.requires_grad_() for t in tensors._replace(keep=None) if t is not None]
+    return Inputs(tensors, leaves, dy)
 
 
 @dataclass(frozen=True)
@@ -95,50 +115,51 @@ class OpCase:
     def normed(self) -> bool:
         return "keep" in OPERANDS[self.op]
 
+    @property
+    def spec(self) -> Spec:
+        settings = {"eps": peers.EPS, "storage_dtype": torch.float32} if self.normed else {}
+        return example_spec(
+            "norm_mlp" if self.normed else self.op,
+            self.act,
+            self.shape.width,
+            self.shape.hidden,
+            DTYPES[self.dtype],
+            names=("x", *OPERANDS[self.op]),
+            gated=self.op == "gated_mlp",
+            **settings,
+        )
+
     def draw(self, device: torch.device | str) -> Inputs:
-        rows, width, hidden = self.shape
-        dtype = torch.float32 if self.normed else DTYPES[self.dtype]
-        random = partial(torch.randn, dtype=dtype, device=device)
+        rows, spec = self.shape.rows, self.spec
         batch = math.gcd(rows, 256)
-        lead = (batch, rows // batch) if self.normed else (rows,)
-        makers = {
-            "w1": lambda: random(hidden, width) * width**-0.5,
-            "w_up": lambda: random(hidden, width) * width**-0.5,
-            "b1": lambda: random(hidden) * 0.1,
-            "w2": lambda: random(width, hidden) * hidden**-0.5,
-            "b2": lambda: random(width) * 0.1,
-            "norm_weight": lambda: random(width) * 0.1 + 1,
-            "norm_bias": lambda: random(width) * 0.1,
-            "scale": lambda: random(width) * 0.1 + 1,
-            # Every tenth sample is dropped, and never the only one.
-            "keep": lambda: (torch.arange(batch, device=device) % 10 < 9) / KEEP_PROBABILITY,
-        }
-        tensors = {name: makers[name]() for name in OPERANDS[self.op]}
-        if (init := get_activation(self.act).param_init) is not None:
-            tensors["param"] = torch.full((1,), init, dtype=dtype, device=device)
-        o = Operands(random(*lead, hidden if self.op == "bias_act" else width), **tensors)
-        return _inputs(o, random(*lead, o.out_width))
+        leading = (batch, rows // batch) if self.normed else (rows,)
+        dy = torch.randn(*leading, spec.out_width, dtype=spec.dtypes.x, device=device)
+        return _inputs(example_tensors(spec, leading, device), dy)
 
     def truth(self, inputs: Inputs) -> list[Tensor]:
         wide = torch.float64 if self.dtype == "fp32" else torch.float32
-        o = Operands(*(None if t is None else t.detach().to(wide) for t in inputs.argument))
+        tensors = Tensors(*(None if t is None else t.detach().to(wide) for t in inputs.argument))
         reference = call_op(actfuse.reference, self.op, self.act)
-        return forward_backward(reference, [_inputs(o, inputs.dy)])
+        return forward_backward(reference, [_inputs(tensors, inputs.dy)])
 
     def work(self) -> dict[str, dict[str, int]]:
         """Each pass reads its inputs once and writes its outputs once, and recomputes nothing."""
-        o, leaves, dy = self.draw("meta")
+        tensors, leaves, dy = self.draw("meta")
         read = sum(leaf.nbytes for leaf in leaves)
-        unread = o.x.nbytes if (self.op, self.act) == ("bias_act", "identity") else 0
-        flops = 2 * self.shape.rows * sum(w.numel() for w in (o.w1, o.w_up, o.w2) if w is not None)
+        unread = tensors.x.nbytes if (self.op, self.act) == ("bias_act", "identity") else 0
+        flops = (
+            2
+            * self.shape.rows
+            * sum(w.numel() for w in (tensors.w1, tensors.w_up, tensors.w2) if w is not None)
+        )
         fwd = {"bytes": read + dy.nbytes, "flops": flops}
         bwd = {"bytes": 2 * read - unread + dy.nbytes, "flops": 2 * flops}
         return {"fwd": fwd, "bwd": bwd, "fwd_bwd": {name: fwd[name] + bwd[name] for name in fwd}}
 
     def under_autocast(self, call: peers.Call) -> peers.Call:
-        def cast_call(o: Operands) -> Tensor:
-            with torch.autocast(o.x.device.type, DTYPES[self.dtype], cache_enabled=False):
-                return call(o)
+        def cast_call(tensors: Tensors) -> Tensor:
+            with torch.autocast(tensors.x.device.type, DTYPES[self.dtype], cache_enabled=False):
+                return call(tensors)
 
         return cast_call if self.normed else call
 
@@ -146,27 +167,15 @@ class OpCase:
         return Contestant(self.under_autocast(peers.eager(self.act)))
 
     def fused(self, act: str, path: str | None = None) -> Contestant:
-        def plan(o: Operands) -> str:
-            eps = peers.EPS if self.normed else None
-            call = checks.Call(o, DTYPES[self.dtype], o.w_up is not None, eps)
-            return plan_for(call, get_activation(act).name)
+        def plan(tensors: Tensors) -> str:
+            spec = self.spec._replace(act=get_activation(act))
+            return str(plan_for(spec, tensors.x.device, self.shape.rows))
 
         call = self.under_autocast(call_op(actfuse, self.op, act))
         return Contestant(call, fused=True, context=partial(actfuse.force_path, path), plan=plan)
 
-    @property
-    def layer(self) -> plans.Layer:
-        dtype, (_, width, hidden) = DTYPES[self.dtype], self.shape
-        return plans.Layer(
-            *(self.act, dtype, torch.float32 if self.normed else dtype, width, hidden),
-            out_width=width if "w2" in OPERANDS[self.op] else 0,
-            gated=self.op == "gated_mlp",
-            normed=self.normed,
-            scaled="scale" in OPERANDS[self.op],
-        )
-
     def fused_paths(self) -> dict[str, Contestant]:
-        paths = [] if self.op == "bias_act" else plans.forward_paths(self.layer)
+        paths = [] if self.op == "bias_act" else forward_paths(self.spec)
         return {f"{OURS}:{path}": self.fused(self.act, path) for path in paths}
 
     def contestants(self, machine: Gpu) -> dict[str, Contestant]:

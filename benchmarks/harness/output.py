@@ -1,6 +1,5 @@
 """The folder that a run of the benchmarks writes to."""
 
-import json
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -8,8 +7,8 @@ from pathlib import Path
 import torch
 import triton
 
-from actfuse import search
-from harness.results import RESULTS, Results, Row, write_text
+from actfuse.dispatch.tables import Table, read_table, write_table
+from harness.results import RESULTS, Results, Row
 
 
 def checked_out_commit() -> str:
@@ -34,16 +33,9 @@ class StampedResults(Results):
 
 def merge_tuning_tables(sources: list[Path], target: Path) -> int:
     """Later sources win, and missing ones are passed over. Returns the number of layers."""
-    plans: dict[str, list[str]] = {}
+    merged: Table = {}
     for source in filter(Path.exists, sources):
-        table = json.loads(source.read_bytes())
-        if table["version"] != search.TABLE_VERSION:
-            raise ValueError(
-                f"{source} has version {table['version']}, and this code reads "
-                f"{search.TABLE_VERSION}"
-            )
-        plans |= table["plans"]
-    if plans:
-        table = {"version": search.TABLE_VERSION, "plans": plans}
-        write_text(target, json.dumps(table, indent=1, sort_keys=True) + "\n")
-    return len(plans)
+        merged |= read_table(source)
+    if merged:
+        write_table(target, merged)
+    return len(merged)

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from actfuse.operands import Operands
+from actfuse.spec import Tensors
 
-Call = Callable[[Operands], Tensor]
+Call = Callable[[Tensors], Tensor]
 EPS = 1e-6
 SERF = "x * erf(softplus(x))"  # no built-in computes it, so its kernel is generated
 
@@ -37,32 +37,34 @@ TEXTBOOK: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def _layers(hidden: Callable[[Tensor, Operands], Tensor]) -> Call:
+def _layers(hidden: Callable[[Tensor, Tensors], Tensor]) -> Call:
     """The op around a hidden value. `F.linear` is all that `nn.Linear` runs."""
 
-    def call(o: Operands) -> Tensor:
-        if o.norm_weight is None:
-            h = hidden(o.x, o)
-            return h if o.w2 is None else F.linear(h, o.w2, o.b2)
-        normed = F.layer_norm(o.x, o.x.shape[-1:], o.norm_weight, o.norm_bias, EPS)
-        branch = F.linear(hidden(normed, o), o.w2, o.b2)
-        if o.scale is not None:
-            branch = o.scale * branch
-        return o.x + branch * o.keep.to(branch.dtype).view(-1, 1, 1)
+    def call(tensors: Tensors) -> Tensor:
+        if tensors.norm_weight is None:
+            h = hidden(tensors.x, tensors)
+            return h if tensors.w2 is None else F.linear(h, tensors.w2, tensors.b2)
+        normed = F.layer_norm(
+            tensors.x, tensors.x.shape[-1:], tensors.norm_weight, tensors.norm_bias, EPS
+        )
+        branch = F.linear(hidden(normed, tensors), tensors.w2, tensors.b2)
+        if tensors.scale is not None:
+            branch = tensors.scale * branch
+        return tensors.x + branch * tensors.keep.to(branch.dtype).view(-1, 1, 1)
 
     return call
 
 
-def _first(x: Tensor, o: Operands) -> Tensor:
-    return x + o.b1 if o.w1 is None else F.linear(x, o.w1, o.b1)
+def _first(x: Tensor, tensors: Tensors) -> Tensor:
+    return x + tensors.b1 if tensors.w1 is None else F.linear(x, tensors.w1, tensors.b1)
 
 
 def eager(act: str) -> Call:
     function = TEXTBOOK[act]
 
-    def hidden(x: Tensor, o: Operands) -> Tensor:
-        h = function(_first(x, o), o.param)
-        return h if o.w_up is None else h * F.linear(x, o.w_up, o.b_up)
+    def hidden(x: Tensor, tensors: Tensors) -> Tensor:
+        h = function(_first(x, tensors), tensors.param)
+        return h if tensors.w_up is None else h * F.linear(x, tensors.w_up, tensors.b_up)
 
     return _layers(hidden)
 
@@ -71,7 +73,11 @@ def addmm_activation(op: str, act: str) -> Call | None:
     """cuBLAS's own epilogue, which has no backward. Its GELU is the tanh one."""
     if op not in ("linear_act", "mlp") or act not in ("relu", "gelu_tanh"):
         return None
-    return _layers(lambda x, o: torch._addmm_activation(o.b1, x, o.w1.T, use_gelu=act != "relu"))
+    return _layers(
+        lambda x, tensors: torch._addmm_activation(
+            tensors.b1, x, tensors.w1.T, use_gelu=act != "relu"
+        )
+    )
 
 
 def liger(op: str, act: str) -> Call | None:
@@ -84,5 +90,7 @@ def liger(op: str, act: str) -> Call | None:
 
     apply = getattr(liger_kernel.ops, f"Liger{known[act]}Function").apply
     if gated:
-        return _layers(lambda x, o: apply(_first(x, o), F.linear(x, o.w_up, o.b_up)))
-    return _layers(lambda x, o: apply(_first(x, o)))
+        return _layers(
+            lambda x, tensors: apply(_first(x, tensors), F.linear(x, tensors.w_up, tensors.b_up))
+        )
+    return _layers(lambda x, tensors: apply(_first(x, tensors)))

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
+from actfuse.files import atomic_write
+
 FORMAT = 1
 OURS = "actfuse"
 REHEARSAL = "REHEARSAL-no-gpu"  # stands where the GPU's name would
 COPY, PRODUCT = "ceiling_copy", "ceiling_product"
+
 RESULTS = Path(__file__).resolve().parents[1] / "results"
 
 
@@ -116,9 +119,8 @@ def read_rows(path: Path) -> list[Row]:
 def write_text(path: Path, text: str) -> None:
     """Whole or not at all: a run may be killed at any moment."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".part")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+    with atomic_write(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
 
 
 class Results:

@@ -1,26 +1,68 @@
 """The ops as modules."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from actfuse import ops
+from actfuse import _private, ops, reference
 from actfuse.activations import get_activation
+from actfuse.activations.matching import builtin_name
+from actfuse.children import (
+    Linear,
+    Mlp,
+    Obstacle,
+    child,
+    global_obstacle,
+    hooked,
+    is_plain,
+    module_obstacle,
+    passes_through,
+)
+
+# The classes whose `forward` is known to be one of the kernels' norms. A subclass may differ.
+_NORMS = {
+    "torch.nn.modules.normalization.LayerNorm": "layer",
+    "timm.layers.norm.LayerNorm": "layer",
+}
+_FC1, _FC2 = Linear("fc1", nn.Linear, False), Linear("fc2", nn.Linear, False)
 
 
-class ActivationLayer(nn.Module):
+class NotScriptable:
+    """Gives one line in the place of TorchScript's traceback."""
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(
+            f"torch.jit cannot compile actfuse's {type(self).__name__}: "
+            "use torch.compile or torch.export"
+        )
+
+
+class ActivationLayer(NotScriptable, nn.Module):
     """Any activation in eager mode. A learnable one keeps its parameter as `nn.PReLU` does."""
 
     weight: nn.Parameter | None
 
-    def __init__(self, act: str = "gelu") -> None:
+    def __init__(
+        self,
+        act: str = "gelu",
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__()
         found = get_activation(act)
         self.name = found.name
-        init = found.param_init
-        weight = None if init is None else nn.Parameter(torch.full((1,), float(init)))
-        self.register_parameter("weight", weight)
+        self.register_parameter("weight", None)
+        if found.param_init is not None:
+            self.weight = nn.Parameter(torch.empty(1, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init = get_activation(self.name).param_init
+        if self.weight is not None and init is not None:
+            nn.init.constant_(self.weight, init)
 
     def forward(self, z: Tensor) -> Tensor:
         return get_activation(self.name).reference(z, self.weight)
@@ -29,48 +71,107 @@ class ActivationLayer(nn.Module):
         return self.name
 
 
-class FusedMlp(nn.Module):
-    """fc1, activation, fc2 through `actfuse.mlp`, with the state_dict of timm's `Mlp`.
+class FusedMlp(NotScriptable, nn.Module):
+    """timm's `Mlp`, with the same children and state_dict, run through `actfuse.mlp`.
 
-    The children only hold the parameters: their own `forward` and its hooks do not run.
+    If a child is hooked, wrapped or replaced, it calls its children as timm's does.
+
+    `act_layer`, `norm_layer` and `drop` are timm's arguments, which let it serve as a model's
+    `mlp_layer`. If `act` is given, `act_layer` is ignored. With neither, the activation is GELU.
     """
 
     def __init__(
         self,
         in_features: int,
         hidden_features: int | None = None,
-        act: str = "gelu",
+        act: str | None = None,
         *,
         out_features: int | None = None,
-        bias: bool = True,
+        bias: bool | tuple[bool, bool] = True,
         gated: bool = False,
+        act_layer: Callable[[], nn.Module] | None = None,
+        norm_layer: Callable[..., nn.Module] | None = None,
+        drop: float | tuple[float, float] = 0.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         hidden = in_features if hidden_features is None else hidden_features
+        out = in_features if out_features is None else out_features
+        if act is None:
+            act = "gelu" if act_layer is None else builtin_name(act_layer)
+        bias1, bias2 = bias if isinstance(bias, tuple | list) else (bias, bias)
+        drop1, drop2 = drop if isinstance(drop, tuple | list) else (drop, drop)
+        placement: dict[str, Any] = {"device": device, "dtype": dtype}
         self.gated = gated
-        self.fc1 = nn.Linear(in_features, 2 * hidden if gated else hidden, bias)
-        self.act = ActivationLayer(act)
-        self.fc2 = nn.Linear(hidden, in_features if out_features is None else out_features, bias)
+        self.fc1 = nn.Linear(in_features, 2 * hidden if gated else hidden, bias1, **placement)
+        self.act = ActivationLayer(act, **placement)
+        if drop1:
+            self.drop1 = nn.Dropout(drop1)
+        if norm_layer is not None:
+            self.norm = norm_layer(hidden, **placement)
+        self.fc2 = nn.Linear(hidden, out, bias2, **placement)
+        if drop2:
+            self.drop2 = nn.Dropout(drop2)
 
-    def arguments(self) -> dict[str, Any]:
-        """What `actfuse.mlp` takes beside x. A subclass with other children overrides this."""
-        fc1, act, fc2 = self.fc1, self.act, self.fc2
-        weights = {"w1": fc1.weight, "b1": fc1.bias, "w2": fc2.weight, "b2": fc2.bias}
-        return {**weights, "act": act.name, "param": act.weight, "gated": self.gated}
+    def _obstacle(self) -> Obstacle | None:
+        """Why fc1 and the activation cannot now be fused."""
+        return (
+            global_obstacle()
+            or _FC1.obstacle(self)
+            or module_obstacle(child(self, "act"), ActivationLayer, "act")
+        )
+
+    def _between(self) -> tuple[str, ...]:
+        """The optional children between the activation and fc2."""
+        children = _private.own_modules(self)
+        return tuple([name for name in ("drop1", "norm") if name in children])
+
+    def _mlp(self) -> Mlp:
+        act = child(self, "act")
+        param = None if act.weight is None else "act.weight"
+        half = 0 if self.gated else None
+        return Mlp(_FC1, act.name, param, half=half, between=self._between(), last=_FC2)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.mlp(x, **self.arguments())
+        obstacle = self._obstacle()
+        if obstacle is None and is_plain(x):
+            y = self._mlp().run(self, x, ops)
+        else:
+            if obstacle is not None:
+                obstacle.warn("FusedMlp")
+            y = self.fc1(x)
+            if self.gated:
+                gate, up = y.chunk(2, -1)
+                y = self.act(gate) * up
+            else:
+                y = self.act(y)
+            for name in (*self._between(), "fc2"):
+                y = child(self, name)(y)
+        drop2 = child(self, "drop2")
+        return y if drop2 is None else drop2(y)
+
+    def _as_one_op(self) -> Mlp | None:
+        """The MLP, if `forward` is now one call of `actfuse.mlp` and nothing else."""
+        drop2 = child(self, "drop2")
+        if type(self).forward is not FusedMlp.forward or self._obstacle():
+            return None
+        mlp = self._mlp()
+        return mlp if mlp.fuses_last(self) and (drop2 is None or passes_through(drop2)) else None
 
     def residual(
-        self,
-        x: Tensor,
-        norm: nn.LayerNorm,
-        scale: Tensor | None = None,
-        keep: Tensor | None = None,
+        self, x: Tensor, norm: nn.Module, scale: Tensor | None = None, keep: Tensor | None = None
     ) -> Tensor:
-        """x + keep * scale * self(norm(x)) through `actfuse.norm_mlp`."""
-        if not isinstance(norm, nn.LayerNorm) or len(norm.normalized_shape) != 1:
-            raise TypeError(f"norm must be a LayerNorm over the last axis, found {norm}")
-        return ops.norm_mlp(
-            x, norm.weight, norm.bias, eps=norm.eps, scale=scale, keep=keep, **self.arguments()
-        )
+        """x + keep * scale * self(norm(x)), through `actfuse.norm_mlp` if that is the same."""
+        mlp, norm_arguments = self._as_one_op(), _norm_arguments(norm)
+        if mlp is None or norm_arguments is None or hooked(self) or not is_plain(x):
+            return reference.add_residual(x, self(norm(x)), scale, keep)
+        return ops.norm_mlp(x, scale=scale, keep=keep, **norm_arguments, **mlp.arguments(self))
+
+
+def _norm_arguments(norm: Any) -> dict[str, Any] | None:
+    """What `actfuse.norm_mlp` takes for this norm, or None if it cannot stand in for it."""
+    kind = _NORMS.get(f"{type(norm).__module__}.{type(norm).__name__}")
+    if kind is None or hooked(norm) or len(norm.normalized_shape) != 1:
+        return None
+    return {"norm_weight": norm.weight, "norm_bias": norm.bias, "eps": norm.eps}

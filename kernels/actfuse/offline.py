@@ -16,15 +16,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from actfuse.activations import get_activation
+from actfuse.dispatch.examples import example_spec, example_tensors
+from actfuse.dispatch.plans import SIMPLE, Step
+from actfuse.dispatch.search import backward_work, forward_work
 from actfuse.kernels.launch import INTERPRETED, Launch, dry_run
-from actfuse.operands import Operands, Settings, output_dtype
-from actfuse.plans import SIMPLE, Layer, Step
-from actfuse.search import Details, backward_work, example, forward_work
+from actfuse.spec import Spec
 
 # Bytes that one program may use, by compute capability.
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-_META = torch.device("meta")
 
 
 class Resources(NamedTuple):
@@ -33,7 +32,7 @@ class Resources(NamedTuple):
     spill_bytes: int
     shared_bytes: int
     opcodes: Counter[str]  # with their modifiers, such as LDG.E.128
-    elements: float  # of the kernel's R x C tile, for each thread
+    elements: float  # of the kernel's BLOCK_M x BLOCK_N tile, for each thread
 
     def count_of(self, prefix: str) -> int:
         return sum(count for opcode, count in self.opcodes.items() if opcode.startswith(prefix))
@@ -76,7 +75,7 @@ def resources(launch: Launch, arch: int = 90) -> Resources:
         binary = launch.compile()
     assert binary.metadata.target.arch == arch
     registers, stack, opcodes = _disassemble(binary.asm["cubin"])
-    area = launch.options.get("R", 0) * launch.options.get("C", 0)
+    area = launch.arguments.get("BLOCK_M", 0) * launch.arguments.get("BLOCK_N", 0)
     elements = area / (32 * binary.metadata.num_warps)
     return Resources(launch.name, registers, stack, binary.metadata.shared, opcodes, elements)
 
@@ -97,24 +96,17 @@ def bias_act_launches(
     act: str, dtype: torch.dtype = torch.bfloat16, rows: int = 16640, hidden: int = 384
 ) -> list[Launch]:
     """Forward, backward with every gradient, and the sum that finishes it."""
-    s = Settings(get_activation(act), dtype)
-    x = torch.empty((rows, hidden), dtype=dtype, device=_META)
-    o = Operands(x, b1=x[0], param=None if s.act.param_init is None else x[0, :1])
-    return dry_run(lambda: (forward_work(o, s, SIMPLE), backward_work(x, None, o, s, SIMPLE)))
+    spec = example_spec("bias_act", act, hidden, hidden, dtype)
+    return layer_launches(spec, rows, SIMPLE) + layer_launches(spec, rows, SIMPLE, backward=True)
 
 
 def layer_launches(
-    layer: Layer, rows: int, step: Step, *, backward: bool = False, keeps_z: bool = False
+    spec: Spec, rows: int, step: Step, *, backward: bool = False, keeps_z: bool = False
 ) -> list[Launch]:
-    """One pass of a layer with biases and stochastic depth, its parameters in x's type."""
-    present = Operands(
-        *(True, True, True, False, False, get_activation(layer.act).param_init is not None),
-        *(layer.out_width, layer.out_width, layer.normed, layer.normed, layer.scaled, layer.normed),
-    )
-    dtypes = tuple(layer.x_dtype if flag else None for flag in present)
-    o, s = example(layer, rows, Details(dtypes, eps=1e-6 if layer.normed else None), _META)
+    """The launches of one pass in training. `keeps_z` says whether forward kept z for backward."""
+    tensors = example_tensors(spec, (rows,), "meta")
     if not backward:
-        return dry_run(lambda: forward_work(o, s, step))
-    dy = o.x.new_empty((rows, o.out_width), dtype=output_dtype(o, s.dtype, layer.normed))
-    z = o.x.new_empty((rows, s.parts * o.hidden), dtype=s.dtype) if keeps_z else None
-    return dry_run(lambda: backward_work(dy, z, o, s, step))
+        return dry_run(lambda: forward_work(tensors, spec, step))
+    dy = tensors.x.new_empty((rows, spec.out_width), dtype=spec.output_dtype)
+    z = tensors.x.new_empty((rows, spec.z_width), dtype=spec.dtype) if keeps_z else None
+    return dry_run(lambda: backward_work(dy, z, tensors, spec, step))

@@ -1,60 +1,84 @@
-"""The ops in plain PyTorch: what the kernels are measured against, and what runs on the CPU."""
+"""The ops in plain PyTorch: what the kernels are measured against, and what runs on the CPU.
+
+The steps cast as autocast would, so that a backward pass can repeat them outside autocast.
+"""
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from actfuse import checks
-from actfuse.activations import Activation, get_activation
-from actfuse.checks import Bias, Call, Weight
+from actfuse import arguments
+from actfuse.arguments import Bias, Weight
+from actfuse.spec import Spec, Tensors
 
 
-def evaluate(call: Call, act: Activation) -> Tensor:
-    """Any checked call. It casts as autocast would, so that backward can repeat it outside one."""
-    o, dtype = call.operands, call.dtype
+def _cast_like(tensor: Tensor | None, other: Tensor) -> Tensor | None:
+    return None if tensor is None else tensor.to(other.dtype)
 
-    def cast(tensor: Tensor | None, like: Tensor) -> Tensor | None:
-        return None if tensor is None else tensor.to(like.dtype)
 
-    def linear(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
-        return F.linear(x, w.to(dtype), cast(b, x))
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight.to(x.dtype), _cast_like(bias, x))
 
-    x = o.x
-    if call.eps is not None:
-        affine = [t for t in (o.norm_weight, o.norm_bias) if t is not None]
-        if x.dtype != dtype or any(t.dtype != x.dtype for t in affine):
-            x = x if x.dtype.itemsize > 2 else x.float()
-        x = F.layer_norm(x, x.shape[-1:], cast(o.norm_weight, x), cast(o.norm_bias, x), call.eps)
-    x = x.to(dtype)
-    if o.w1 is None:
-        return act.reference(x if o.b1 is None else x + o.b1.to(dtype), o.param).to(dtype)
 
-    z = linear(x, o.w1, o.b1)
-    if call.gated:
-        z, up = z.chunk(2, -1) if o.w_up is None else (z, linear(x, o.w_up, o.b_up))
-    y = act.reference(z, o.param).to(dtype)
-    if call.gated:
-        y = y * up
-    if o.w2 is not None:
-        y = linear(y, o.w2, o.b2)
-    if o.scale is not None:
-        y = y * o.scale
-    if o.keep is not None:
-        y = y * o.keep.to(y.dtype).view(-1, *[1] * (y.dim() - 1))
-    return y if call.eps is None else o.x + y
+def fc1_input(tensors: Tensors, spec: Spec) -> Tensor:
+    """x after the norm, in the matmuls' type."""
+    x = tensors.x
+    if spec.norm is not None:
+        affine = [t for t in (tensors.norm_weight, tensors.norm_bias) if t is not None]
+        mixed_types = x.dtype != spec.dtype or any(t.dtype != x.dtype for t in affine)
+        if mixed_types and x.dtype.itemsize == 2:
+            x = x.float()
+        weight, bias = _cast_like(tensors.norm_weight, x), _cast_like(tensors.norm_bias, x)
+        x = F.layer_norm(x, x.shape[-1:], weight, bias, spec.eps)
+    return x.to(spec.dtype)
+
+
+def pre_activation(tensors: Tensors, spec: Spec) -> tuple[Tensor, ...]:
+    """(z,), or with a gate (z, up)."""
+    x = fc1_input(tensors, spec)
+    if not spec.has_fc1:
+        return (x if tensors.b1 is None else x + tensors.b1.to(x.dtype),)
+    z = _linear(x, tensors.w1, tensors.b1)
+    if not spec.gated:
+        return (z,)
+    return z.chunk(2, -1) if spec.packed else (z, _linear(x, tensors.w_up, tensors.b_up))
+
+
+def output(z_and_up: tuple[Tensor, ...], tensors: Tensors, spec: Spec) -> Tensor:
+    """All that follows `pre_activation`."""
+    y = spec.act.reference(z_and_up[0], tensors.param).to(spec.dtype)
+    if spec.gated:
+        y = y * z_and_up[1]
+    if spec.has_fc2:
+        y = _linear(y, tensors.w2, tensors.b2)
+    return add_residual(tensors.x, y, tensors.scale, tensors.keep) if spec.residual else y
+
+
+def add_residual(
+    x: Tensor, branch: Tensor, scale: Tensor | None = None, keep: Tensor | None = None
+) -> Tensor:
+    """x + keep * scale * branch, with `scale` on the last axis and `keep` on the first."""
+    if scale is not None:
+        branch = branch * scale
+    if keep is not None:
+        branch = branch * keep.to(branch.dtype).view(-1, *[1] * (branch.dim() - 1))
+    return x + branch
+
+
+def evaluate(tensors: Tensors, spec: Spec) -> Tensor:
+    """Any op, from its checked arguments."""
+    return output(pre_activation(tensors, spec), tensors, spec)
 
 
 def bias_act(x: Tensor, bias: Tensor | None, act: str, *, param: Tensor | None = None) -> Tensor:
     """Eager twin of `actfuse.bias_act`."""
-    found = get_activation(act)
-    return evaluate(checks.bias_act(x, bias, found, param), found)
+    return evaluate(*arguments.bias_act(x, bias, act, param))
 
 
 def linear_act(
     x: Tensor, weight: Tensor, bias: Tensor | None, act: str, *, param: Tensor | None = None
 ) -> Tensor:
     """Eager twin of `actfuse.linear_act`."""
-    found = get_activation(act)
-    return evaluate(checks.linear_act(x, weight, bias, found, param), found)
+    return evaluate(*arguments.linear_act(x, weight, bias, act, param))
 
 
 def mlp(
@@ -69,8 +93,8 @@ def mlp(
     gated: bool = False,
 ) -> Tensor:
     """Eager twin of `actfuse.mlp`."""
-    found = get_activation(act)
-    return evaluate(checks.mlp(x, w1, b1, w2, b2, found, param, gated), found)
+    tensors = Tensors(x=x, w1=w1, b1=b1, w2=w2, b2=b2, param=param)
+    return evaluate(*arguments.mlp(tensors, act, gated))
 
 
 def norm_mlp(
@@ -90,6 +114,8 @@ def norm_mlp(
     gated: bool = False,
 ) -> Tensor:
     """Eager twin of `actfuse.norm_mlp`."""
-    found = get_activation(act)
-    branch = checks.mlp(x, w1, b1, w2, b2, found, param, gated)
-    return evaluate(checks.norm_mlp(branch, norm_weight, norm_bias, eps, scale, keep), found)
+    tensors = Tensors(
+        x=x, w1=w1, b1=b1, w2=w2, b2=b2, param=param,
+        norm_weight=norm_weight, norm_bias=norm_bias, scale=scale, keep=keep,
+    )  # fmt: skip
+    return evaluate(*arguments.norm_mlp(tensors, act, gated, "layer", eps))

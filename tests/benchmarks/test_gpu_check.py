@@ -9,7 +9,7 @@ from harness.pool import Job
 from harness.results import REHEARSAL, Failure, Note, read_rows
 from harness.tables import REHEARSAL_BANNER
 
-from actfuse import search
+from actfuse.dispatch import search
 
 
 def test_a_rehearsal_from_the_command_line_to_the_files(tmp_path, own_environment, capsys):
@@ -53,9 +53,27 @@ def test_actfuses_own_search_is_timed_alone(monkeypatch):
 
     monkeypatch.setattr(search, "_time", lambda work: events.append("timed") or 0.002)
     works = {search.SIMPLE: lambda: [torch.ones(2)]}
-    case = SimpleNamespace(run=lambda machine: search._timings(works, slice(None)))
+    case = SimpleNamespace(run=lambda machine: search.time_steps(works))
     jobs._run(case, True, SimpleNamespace(emit=events.append, alone=alone))
     assert events == ["timed", "alone", "timed", Note("search: simple 2.0 us")]
+
+
+def test_inductor_tunes_the_peers_alone():
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    turns, timed_in_turn = [], []
+
+    @contextlib.contextmanager
+    def alone():
+        turns.append(True)
+        yield
+        turns.pop()
+
+    def tune(machine):
+        benchmarker.benchmark(lambda _: timed_in_turn.append(bool(turns)), (torch.ones(1),), {})
+
+    jobs._run(SimpleNamespace(run=tune), True, SimpleNamespace(emit=print, alone=alone))
+    assert set(timed_in_turn) == {True}
 
 
 def test_shards_share_out_the_tests_and_go_on_after_a_broken_gpu(tmp_path, monkeypatch):

@@ -99,11 +99,13 @@ def test_a_run_reaches_the_docs_and_the_shipped_table(checkout):
     run, shipped = checkout / "run", checkout / "tables"
     Results(run / "made-up.csv").add(study_rows([40, 125]))
     shipped.mkdir()
-    for folder, plans in ((run, {"a": 1, "b": 1}), (shipped, {"b": 0, "c": 0})):
+    old, new = ["simple simple"] * 2, ["epilogue:64x64x64w4s4 simple"] * 2
+    for folder, plans in ((run, {"a": new, "b": new}), (shipped, {"b": old, "c": old})):
         (folder / "made-up.json").write_text(json.dumps({"version": 1, "plans": plans}))
     report.take_in(run, checkout / "benchmarks/results", shipped)
     report.write_docs(checkout)
-    assert json.loads((shipped / "made-up.json").read_text())["plans"] == {"a": 1, "b": 1, "c": 0}
+    merged = json.loads((shipped / "made-up.json").read_text())["plans"]
+    assert merged == {"a": new, "b": new, "c": old}
     manual = (checkout / "docs/benchmarks.md").read_text()
     assert manual.startswith("before\n") and manual.endswith("-->\nafter\n")
     assert "2.50x" in manual and "0.80x (loss)" in manual and "\nold\n" not in manual

@@ -34,9 +34,7 @@ def test_a_formula_runs_on_every_path(path, gated, device):
     tensors = [torch.randn(shape, device=device) * 0.3 for shape in shapes]
     with actfuse.force_path(path), record_launches() as launches:
         found = results(actfuse.norm_mlp, tensors, SERF, gated=gated)
-    assert any(
-        get_activation(SERF).kernel in (*run.args, *run.options.values()) for run in launches
-    )
+    assert any(get_activation(SERF).kernel is run.arguments.get("ACT") for run in launches)
     expected = results(actfuse.reference.norm_mlp, tensors, SERF, gated=gated)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
@@ -47,7 +45,7 @@ def test_a_name_is_a_shorthand_for_its_text():
     layer = actfuse.ActivationLayer("serf_a")
     assert (layer.name, layer.weight.tolist()) == (text, [0.5])
     assert get_activation("serf_a") is get_activation(text)
-    assert actfuse.formula.defined_activations()["serf_a"] == text
+    assert actfuse.activations.defined_activations()["serf_a"] == text
 
 
 @pytest.mark.parametrize("name", ["gelu", "swish", "exp", "x", "two words", "x * x", ""])

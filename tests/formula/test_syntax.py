@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actfuse.activations import get_activation
-from actfuse.formula.syntax import parse
+from actfuse.activations.formula.syntax import parse
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 import actfuse
 from actfuse.accuracy import activation_errors, probe_inputs
 from actfuse.activations import get_activation
-from actfuse.formula.codegen import kernel_twin, outputs_of, reference_function
-from actfuse.formula.definitions import DEFINITIONS
-from actfuse.formula.precise import evaluate, mp
-from actfuse.formula.rewrite import stable_form
-from actfuse.formula.syntax import parse
+from actfuse.activations.formula.codegen import kernel_twin, outputs_of, reference_function
+from actfuse.activations.formula.definitions import DEFINITIONS
+from actfuse.activations.formula.precise import evaluate, mp
+from actfuse.activations.formula.rewrite import stable_form
+from actfuse.activations.formula.syntax import parse
 from actfuse.kernels.launch import record_launches
 
 

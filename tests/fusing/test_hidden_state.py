@@ -162,6 +162,7 @@ def test_what_cannot_be_watched_is_left(name):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_scripted_children_keep_their_parameters():
     model = scaled(lambda m, x: m.after(x))
     model.after = torch.jit.trace(nn.PReLU(), torch.ones(1))

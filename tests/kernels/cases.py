@@ -5,7 +5,7 @@ import torch
 import actfuse
 from actfuse import reference
 from actfuse.accuracy import allowed_sum_error, relative_error
-from actfuse.activations import get_activation
+from actfuse.dispatch.examples import example_spec, example_tensors
 from actfuse.kernels.launch import record_launches
 
 OPS = ["bias_act", "linear_act", "mlp", "norm_mlp"]
@@ -23,27 +23,20 @@ FORWARD_KERNEL = {
 }
 
 
-def make(op, device, dtype=torch.float32, *, lead=(3, 7), width=24, hidden=40, out=None, **options):
+# What the public functions call these tensors, where that is not their name in `Tensors`.
+RENAMED = {"bias_act": {"b1": "bias"}, "linear_act": {"w1": "weight", "b1": "bias"}}
+
+
+def make(op, device, dtype=torch.float32, *, lead=(3, 7), width=24, hidden=40, **options):
     """Keyword arguments for `op`. Every tensor but `keep` is a leaf that requires grad."""
-    act, gated = options.get("act", "gelu"), options.get("gated", False)
-
-    def leaf(*shape, std=1.0, mean=0.0):
-        return (torch.randn(shape) * std + mean).to(device, dtype).requires_grad_()
-
-    call = {"x": leaf(*lead, hidden if op == "bias_act" else width), "act": act}
-    if (init := get_activation(act).param_init) is not None:
-        call["param"] = leaf(options.get("params", hidden), std=0.1, mean=init)
-    if op == "bias_act":
-        return call | {"bias": leaf(hidden)}
-    if op == "linear_act":
-        return call | {"weight": leaf(hidden, width, std=width**-0.5), "bias": leaf(hidden)}
-    first, out = 2 * hidden if gated else hidden, out or width
-    call |= {"w1": leaf(first, width, std=width**-0.5), "b1": leaf(first, std=0.5)}
-    call |= {"w2": leaf(out, hidden, std=hidden**-0.5), "b2": leaf(out), "gated": gated}
-    if op == "norm_mlp":
-        call |= {"norm_weight": leaf(width, std=0.2, mean=1), "norm_bias": leaf(width, std=0.2)}
-        call["scale"] = leaf(width, std=0.3, mean=1) if options.get("scaled", True) else None
-        call["keep"] = (torch.arange(lead[0], device=device) % 3 != 1) * 1.25
+    act = options.pop("act", "gelu")
+    options = {"per_unit": True, "scaled": op == "norm_mlp"} | options
+    spec = example_spec(op, act, width, hidden, dtype, **options)
+    call = {"act": act} | ({"gated": spec.gated} if spec.has_fc2 else {})
+    for name, tensor in example_tensors(spec, lead, "cpu")._asdict().items():
+        if tensor is not None:
+            leaf = tensor.to(device).requires_grad_(name != "keep")
+            call[RENAMED.get(op, {}).get(name, name)] = leaf
     return call
 
 

@@ -9,7 +9,10 @@ import sys
 import torch
 import triton
 
-from actfuse import offline, plans
+from actfuse import offline
+from actfuse.dispatch.candidates import candidates, forward_paths
+from actfuse.dispatch.examples import example_spec
+from actfuse.dispatch.tables import layer_key
 
 
 def bias_act(acts, dtype):
@@ -20,16 +23,16 @@ def bias_act(acts, dtype):
 
 def layer(act, dtype, x_dtype, shape, arch, paths=("whole", "recompute", "epilogue"), **flags):
     rows, width, hidden = shape
-    types = getattr(torch, dtype), getattr(torch, x_dtype)
-    found = plans.Layer(act, *types, width, hidden, width, **flags)
-    for backward, steps in enumerate(plans.candidates(found, arch)):
+    op, flags["storage_dtype"] = flags.pop("op", "mlp"), getattr(torch, x_dtype)
+    found = example_spec(op, act, width, hidden, getattr(torch, dtype), **flags)
+    for backward, steps in enumerate(candidates(found, arch)):
         for step in (step for step in steps if step.path in paths):
             # The epilogue's backward reads z, or makes it again after a whole-MLP forward.
-            both = backward and step.path == "epilogue" and "whole" in plans.forward_paths(found)
+            both = backward and step.path == "epilogue" and "whole" in forward_paths(found)
             for keeps_z in (True, False) if both else (True,):
                 options = {"backward": bool(backward), "keeps_z": keeps_z}
                 for launch in offline.layer_launches(found, rows, step, **options):
-                    yield f"{found} {step}", launch
+                    yield f"{layer_key(found)} {step}", launch
 
 
 def main(jobs):

@@ -1,12 +1,12 @@
 import pytest
 
-from actfuse.kernels import bias_act, norm, sums
+from actfuse.kernels import config, norm, partial_sums, residual
 
 pytest.register_assert_rewrite("cases")
 
 
 @pytest.fixture
 def gpu_tiles(monkeypatch):
-    """Have the interpreter run the passes over memory with the tiles that a GPU gets."""
-    for module in (bias_act, norm, sums):
+    """Have the interpreter run the memory-bound kernels with the tiles that a GPU gets."""
+    for module in (config, norm, partial_sums, residual):
         monkeypatch.setattr(module, "INTERPRETED", False)

@@ -20,7 +20,7 @@ STUDY = [(65536, 96, 192), (16640, 192, 384), (4096, 384, 768)]
 ACTS = actfuse.list_activations() if os.environ.get("ACTFUSE_COMPILE_ALL") else ["gelu"]
 PRODUCTS = ("whole_", "epilogue_", "stored_weight_grads", "recomputed_weight_grads")
 BARE = {"dtype": "bfloat16", "x_dtype": "bfloat16"}
-BLOCK = {"dtype": "bfloat16", "x_dtype": "float32", "normed": True}  # as under autocast
+BLOCK = {"dtype": "bfloat16", "x_dtype": "float32", "op": "norm_mlp"}  # as under autocast
 
 
 def compile_all(jobs, version="installed"):

@@ -1,17 +1,15 @@
-"""The ops under torch.compile, torch.export and CUDA graphs, and as modules."""
+"""The ops under torch.compile, torch.export and CUDA graphs, and with other tools of PyTorch."""
 
-import copy
-import pickle
 import subprocess
 import sys
 
 import pytest
-import timm.layers
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import actfuse
-from actfuse import library
 from actfuse.kernels.launch import record_launches
+from actfuse.ops import operators
 from cases import OPS, leaves, make, results
 
 
@@ -60,10 +58,12 @@ def test_export_with_any_batch(device, strict, tmp_path):
 @pytest.mark.parametrize("op", OPS)
 def test_opcheck(device, op, monkeypatch):
     seen = []
-    monkeypatch.setattr(library, "_observed", lambda _: True)
-    for name in ("forward", "backward"):
-        real = getattr(library, name)
-        monkeypatch.setattr(library, name, lambda *a, real=real: seen.append((real, a)) or real(*a))
+    monkeypatch.setattr(operators, "is_watched", lambda _: True)
+    for name in ("forward_op", "backward_op"):
+        real = getattr(operators, name)
+        monkeypatch.setattr(
+            operators, name, lambda *a, real=real: seen.append((real, a)) or real(*a)
+        )
     results(getattr(actfuse, op), make(op, device, lead=(2, 3)))
     monkeypatch.undo()
     (forward, args), (backward, backward_args) = seen
@@ -94,20 +94,58 @@ def test_cuda_graph(op, warm):
     torch.testing.assert_close(captured, step(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("act", "layer"), [("gelu", torch.nn.GELU), ("prelu", torch.nn.PReLU)])
-def test_fused_mlp_trades_weights_with_timm(device, act, layer):
-    stock = timm.layers.Mlp(24, 40, act_layer=layer).to(device)
-    fused, x = actfuse.FusedMlp(24, 40, act).to(device), torch.randn(5, 24, device=device)
-    fused.load_state_dict(stock.state_dict())
-    stock.load_state_dict(fused.state_dict())
-    norm = torch.nn.LayerNorm(24, eps=0.1).to(device)
-    for model in (fused, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
-        with record_launches() as launches:
-            torch.testing.assert_close(model(x), stock(x))
-        assert launches
-    torch.testing.assert_close(fused.residual(x, norm), x + stock(norm(x)))
-    with pytest.raises(TypeError, match="LayerNorm"):
-        fused.residual(x, torch.nn.RMSNorm(24))
+@pytest.mark.parametrize("trained", ["x w1 b1 w2 b2", "x", "w2", "b1 w1"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_flop_counter_gives_eagers_count(device, gated, trained):
+    call = make("mlp", device, gated=gated)
+    for name, tensor in leaves(call).items():
+        tensor.requires_grad_(name in trained.split())
+
+    def flops(function):
+        with FlopCounterMode(display=False) as counter:
+            results(function, call)
+        return counter.get_total_flops()
+
+    with record_launches() as launches:
+        assert flops(actfuse.mlp) == flops(actfuse.reference.mlp) > 0
+    assert launches
+
+
+@pytest.mark.parametrize("trained", ["x", "w1"])
+def test_compiling_with_frozen_tensors(device, trained):
+    call = make("mlp", device)
+    for name, tensor in leaves(call).items():
+        tensor.requires_grad_(name == trained)
+    compiled = torch.compile(actfuse.mlp, backend="aot_eager", fullgraph=True)
+    with actfuse.force_path("epilogue"):
+        found, expected = (results(f, call, torch.bfloat16) for f in (compiled, actfuse.mlp))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.fixture
+def mesh(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield torch.distributed.init_device_mesh("cpu", (1,))
+    torch.distributed.destroy_process_group()
+
+
+def test_dtensors_are_computed_as_in_eager_mode(mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    for op in OPS:
+        call = make(op, "cpu")
+        placements = {"x": Shard(0), "keep": Shard(0)}
+        sharded = call | {
+            name: distribute_tensor(value, mesh, [placements.get(name, Replicate())])
+            for name, value in call.items()
+            if torch.is_tensor(value)
+        }
+        y, expected = getattr(actfuse, op)(**sharded), getattr(actfuse.reference, op)(**call)
+        (dx,) = torch.autograd.grad(y.sum(), sharded["x"])
+        torch.testing.assert_close(y.full_tensor(), expected)
+        torch.testing.assert_close(
+            (dx.full_tensor(),), torch.autograd.grad(expected.sum(), call["x"])
+        )
 
 
 def test_the_interpreter_that_cannot_loop_is_named(monkeypatch):

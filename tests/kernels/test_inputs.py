@@ -6,7 +6,8 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import actfuse
-from actfuse import plans, reference
+from actfuse import reference
+from actfuse.dispatch.plans import PATHS
 from actfuse.kernels.launch import dry_run, record_launches
 from cases import OPS, ROUTES, check, leaves, make, results
 
@@ -59,7 +60,7 @@ def test_views_of_other_ranks(device, op, view):
     assert_as_eager(op, None, use)
 
 
-@pytest.mark.parametrize("path", plans.PATHS)
+@pytest.mark.parametrize("path", PATHS)
 def test_transposed_weights(device, path):
     call = make("mlp", device)
     call |= {w: call[w].detach().T.contiguous().T.requires_grad_() for w in ("w1", "w2")}
@@ -116,7 +117,7 @@ def test_a_wider_bias_promotes_outside_autocast(device):
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("lead", [(0,), (3, 0)])
 def test_no_rows(device, op, lead):
-    call = make(op, device, lead=lead, width=384, hidden=384, act="prelu", params=1)
+    call = make(op, device, lead=lead, width=384, hidden=384, act="prelu", per_unit=False)
     found = results(getattr(actfuse, op), call)
     assert found.pop("y").shape == (*lead, 384)
     torch.testing.assert_close(found, {k: torch.zeros_like(v) for k, v in leaves(call).items()})
@@ -138,7 +139,7 @@ def test_nothing_optional(device, op, path):
     check(op, call | dict.fromkeys(optional & call.keys()), path)
 
 
-@pytest.mark.parametrize("path", plans.PATHS)
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(
     "trained", ["x", "w1", "w2", "b1", "b2", "scale", "param", "norm_bias", "w1 w2", "x b2"]
 )
@@ -198,6 +199,45 @@ def test_second_derivatives(device, op):
         return first, gradients(sum(grad.square().sum() for grad in first), call)
 
     assert_as_eager(op, None, use)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("trained", ["x", "x b1 w2", "b1 param", "w2 b2", "w1"])
+@pytest.mark.parametrize(("op", "gated"), [("mlp", False), ("mlp", True), ("norm_mlp", False)])
+def test_second_derivatives_with_frozen_tensors(device, op, gated, trained, path):
+    """Forward then keeps the pre-activation in the place of x."""
+    call = make(op, device, act="swish_beta", gated=gated)
+    for name, tensor in leaves(call).items():
+        tensor.requires_grad_(name in trained.split())
+
+    def use(function):
+        first = gradients(function(**call).square().mean(), call, create_graph=True)
+        return first, gradients(sum(grad.square().sum() for grad in first), call)
+
+    assert_as_eager(op, path, use)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_identity_with_nothing_kept(device, op):
+    call = make(op, device, act="identity")
+    for name, tensor in leaves(call).items():
+        tensor.requires_grad_(name in ("bias", "b1", "b2") or (name == "x" and op != "norm_mlp"))
+    check(op, call, "simple")
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("op", ["mlp", "norm_mlp"])
+def test_only_the_weights_trained_under_autocast(device, op, path):
+    call = make(op, device, lead=(5, 13))
+    for name, tensor in leaves(call).items():
+        tensor.requires_grad_(name in ("w1", "w2"))
+    check(op, call, path, autocast=torch.bfloat16)
+
+
+@pytest.mark.parametrize("shape", [(), (3, 0)])
+def test_bias_act_of_a_scalar_or_an_empty_last_axis(device, shape):
+    x = torch.randn(shape, device=device)
+    assert torch.equal(actfuse.bias_act(x, None, "silu"), torch.nn.functional.silu(x))
 
 
 def test_second_derivatives_of_a_tensor_passed_twice(device):
@@ -266,7 +306,8 @@ def changed(name, change):
         ("bias_act", changed("bias", lambda b: b.to("meta")), ValueError, "bias .*cpu.*meta"),
         ("bias_act", changed("bias", lambda b: 1.0), TypeError, "bias .*tensor.*float"),
         ("bias_act", changed("x", lambda x: x.long()), TypeError, "x .*float32.*int64"),
-        ("bias_act", changed("x", lambda x: x.sum()), ValueError, "x .*last axis"),
+        ("linear_act", changed("x", lambda x: x.sum()), ValueError, "x .*last axis"),
+        ("linear_act", changed("weight", lambda w: None), TypeError, "weight .*tensor.*NoneType"),
         ("bias_act", changed("act", lambda _: "geluu"), ValueError, "geluu"),
         ("bias_act", changed("act", lambda _: torch.nn.GELU()), TypeError, "act .*GELU"),
         ("bias_act", changed("act", lambda _: "prelu"), ValueError, r"param .*\(40,\).*None"),
@@ -304,8 +345,8 @@ def test_offsets_past_2_to_the_31_in_the_interpreter(device):
         patch.setattr(interpreter_builder, "set_grid_dim", lambda *_: None)
         patch.setattr(interpreter_builder, "grid_dim", (launch.programs, 1, 1), raising=False)
         patch.setattr(interpreter_builder, "set_grid_idx", lambda *_: place(last, 0, 0))
-        launch.kernel[(1,)](*launch.args, **launch.options)
-    assert torch.equal(launch.args[3][-1], x[-1] + bias)
+        launch.kernel[(1,)](**launch.arguments)
+    assert torch.equal(launch.arguments["h_ptr"][-1], x[-1] + bias)
 
 
 @pytest.mark.cuda

@@ -1,14 +1,18 @@
 """What each path keeps for backward, and how many kernels it launches."""
 
+import itertools
+
 import pytest
 import torch
 
 import actfuse
 from actfuse import reference
-from actfuse.kernels.launch import record_launches
-from cases import make, results
+from actfuse.dispatch.plans import PATHS
+from actfuse.kernels.launch import dry_run, record_launches
+from cases import OPS, leaves, make, results
 
 ROWS = 64
+WEIGHTS = ("weight", "w1", "w2")
 VIT = {"lead": (ROWS,), "width": 192, "hidden": 384}
 
 
@@ -41,6 +45,38 @@ def test_eager_keeps_five_times_the_input():
     assert bytes_kept_per_token(reference.mlp, make("mlp", "cpu", torch.bfloat16, **VIT)) == 1920
 
 
+def test_a_frozen_mlp_keeps_only_the_pre_activation(device):
+    call = make("mlp", device, torch.bfloat16, lead=(ROWS,), width=400, hidden=1600)
+    for name, tensor in leaves(call).items():
+        tensor.requires_grad_(name == "x")
+    assert bytes_kept_per_token(actfuse.mlp, call) == 2 * 1600
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("op", OPS)
+def test_never_more_than_eager_whichever_tensors_are_frozen(device, op, path, autocast):
+    """ReLU keeps the least of any real activation in eager mode, and `identity` keeps nothing."""
+    shapes = [{"width": 16, "hidden": 64}, {"width": 48, "hidden": 16}]
+    for act, shape in itertools.product(["relu", "identity"], shapes):
+        call = make(op, device, lead=(ROWS,), act=act, **shape)
+        # Eager also keeps its 16-bit copies of the weights, which must not hide our excess.
+        call |= {k: v.detach().bfloat16() for k, v in call.items() if autocast and k in WEIGHTS}
+        call.pop("keep", None)
+        names = [name for name, value in call.items() if torch.is_tensor(value)]
+        subsets = [names, *itertools.combinations(names, 1), *itertools.combinations(names, 2)]
+        for trained in subsets:
+            for name in names:
+                call[name].requires_grad_(name in trained)
+            with (
+                actfuse.force_path(path),
+                torch.autocast(device.type, torch.bfloat16, enabled=autocast),
+            ):
+                eager, kept = bytes_kept_per_token(getattr(reference, op), call), []
+                dry_run(lambda: kept.append(bytes_kept_per_token(getattr(actfuse, op), call)))  # noqa: B023
+            assert kept[0] <= eager, (act, shape, trained)
+
+
 def test_autocast_keeps_the_fp32_stream_and_no_copy(device):
     call = make("norm_mlp", device, **VIT)
     with actfuse.force_path("whole"), torch.autocast(device.type, torch.bfloat16):
@@ -62,5 +98,5 @@ def test_gated_weights_are_read_where_they_are(device, path, packed):
     halves = call["w1"].chunk(2) if packed else tuple(h.clone() for h in call["w1"].chunk(2))
     with actfuse.force_path(path), record_launches() as launches:
         actfuse.mlp(**call if packed else call | {"w1": halves})
-    read = {arg.data_ptr() for arg in launches[0].args if torch.is_tensor(arg)}
+    read = {arg.data_ptr() for arg in launches[0].arguments.values() if torch.is_tensor(arg)}
     assert {half.data_ptr() for half in halves} <= read

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import actfuse
-from actfuse import plans
-from actfuse.plans import Layer, Plan
+from actfuse.dispatch.candidates import candidates
+from actfuse.dispatch.examples import example_spec
+from actfuse.dispatch.plans import PATHS, Plan
 from cases import DTYPES, ROUTES, assert_as_accurate, check, make, results, three_ways
 
 STUDY_WIDTHS = (96, 192, 384)
@@ -45,20 +46,18 @@ def test_programs_that_walk_several_row_tiles(device, gpu_tiles):
 
 def candidate_plans(layer, arch):
     """Each forward and each backward candidate at least once."""
-    forward, backward = plans.candidates(layer, arch)
+    forward, backward = candidates(layer, arch)
     count = max(len(forward), len(backward))
     pairs = zip(itertools.cycle(forward), itertools.cycle(backward))
     return [str(Plan(*pair)) for pair in itertools.islice(pairs, count)]
 
 
-def study_plans(archs, act="gelu", **flags):
-    layers = [
-        Layer(act, torch.bfloat16, torch.bfloat16, w, 2 * w, w, **flags) for w in STUDY_WIDTHS
-    ]
+def study_plans(archs, op, act="gelu", **flags):
+    layers = [example_spec(op, act, w, 2 * w, torch.bfloat16, **flags) for w in STUDY_WIDTHS]
     return [(a.width, plan) for a in layers for arch in archs for plan in candidate_plans(a, arch)]
 
 
-@pytest.mark.parametrize(("width", "plan"), study_plans([90, 80], normed=True))
+@pytest.mark.parametrize(("width", "plan"), study_plans([90, 80], "norm_mlp"))
 def test_every_candidates_tiles(device, width, plan):
     shape = {"lead": (3, 47), "width": width, "hidden": 72}
     check("norm_mlp", make("norm_mlp", device, torch.float16, **shape, scaled=False), plan)
@@ -76,7 +75,7 @@ def test_every_candidates_tiles(device, width, plan):
             ("norm_mlp", torch.float32, {"scaled": False}),
             ("norm_mlp", torch.float32, {"scaled": True, "act": "swish_beta"}),
         ]
-        for case in study_plans([90], normed=op == "norm_mlp", **options)
+        for case in study_plans([90], op, **options)
     ],
     ids=str,
 )
@@ -97,19 +96,19 @@ def test_every_candidate_at_full_size(op, dtype, options, width, plan):
 @pytest.mark.parametrize("act", ["sigmoid", "swish_beta"])
 def test_weight_gradients_without_transients(device, act):
     plan = "whole:32x32x64w4s2 recompute:32x32x0w4s2:16x32x0w4s2"
-    call = make("mlp", device, torch.bfloat16, lead=(75,), out=50, act=act)
+    call = make("mlp", device, torch.bfloat16, lead=(75,), out_width=50, act=act)
     assert "recomputed_weight_grads_kernel" in check("mlp", call, plan)
 
 
-@pytest.mark.parametrize("path", plans.PATHS)
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(("width", "out"), [(1, 5), (16, 200), (200, 16), (385, 33)])
 def test_other_widths_in_and_out(device, width, out, path):
-    call = make("mlp", device, lead=(9,), width=width, hidden=33, out=out)
+    call = make("mlp", device, lead=(9,), width=width, hidden=33, out_width=out)
     with actfuse.force_path(path):
         check("mlp", call)
 
 
-@pytest.mark.parametrize("path", plans.PATHS)
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("form", ["packed", "pairs", "weight pair", "bias pair", "no bias"])
 def test_gated(device, form, path):
     op = "norm_mlp" if form == "pairs" else "mlp"
@@ -152,7 +151,7 @@ def test_scalar_gradient_pooled_over_seeds(device, op, path, dtype, act):
     draws = []
     for seed in range(32):
         torch.manual_seed(seed)
-        call = make(op, device, dtype, act=act, params=1)
+        call = make(op, device, dtype, act=act, per_unit=False)
         call = {
             k: v.detach() if torch.is_tensor(v) and k != "param" else v for k, v in call.items()
         }
@@ -162,14 +161,14 @@ def test_scalar_gradient_pooled_over_seeds(device, op, path, dtype, act):
     assert_as_accurate(*({"param": torch.cat(side)} for side in zip(*draws, strict=True)))
 
 
-@pytest.mark.parametrize("path", plans.PATHS)
+@pytest.mark.parametrize("path", PATHS)
 def test_small_and_zero_layer_scale(device, path):
     call = make("norm_mlp", device)
     call["scale"] = (torch.arange(24, device=device) % 2 * 1e-5).requires_grad_()
     check("norm_mlp", call, path, autocast=torch.bfloat16)
 
 
-@pytest.mark.parametrize("path", plans.PATHS)
+@pytest.mark.parametrize("path", PATHS)
 def test_layer_norm_keeps_its_digits_far_from_zero(device, path):
     call = make("norm_mlp", device, lead=(3, 21), width=40)
     call["x"] = (call["x"].detach() + 100).requires_grad_()
@@ -200,7 +199,7 @@ def test_padding_never_reaches_a_sum(device, plan):
 
 @pytest.mark.parametrize(("op", "path"), ROUTES)
 def test_same_bits_on_every_call(device, op, path):
-    call = make(op, device, torch.bfloat16, act="prelu", params=1)
+    call = make(op, device, torch.bfloat16, act="prelu", per_unit=False)
     with actfuse.force_path(path):
         first, second = (results(getattr(actfuse, op), call) for _ in range(2))
         with torch.no_grad():

@@ -7,7 +7,7 @@ import triton.language as tl
 
 import actfuse
 from actfuse import activations
-from actfuse.kernels.launch import inline
+from actfuse.kernels.launch import device_function
 from actfuse_training.cli import main
 from actfuse_training.gradient_check import check_gradients
 from actfuse_training.run_folder import read_result
@@ -46,7 +46,7 @@ def test_compare_passes_and_can_be_repeated(compare, device, tmp_path, capsys):
 GELU = activations.get_activation("gelu").kernel
 
 
-@inline
+@device_function
 def doubled_derivative(z, a, PRECISE: tl.constexpr):
     value, slope, by_a = GELU(z, a, PRECISE)
     return value, slope * 2.0, by_a
@@ -59,7 +59,7 @@ def doubled_derivative(z, a, PRECISE: tl.constexpr):
 )
 def test_a_wrong_kernel_fails_both_checks(kernel, compare, monkeypatch, capsys):
     wrong = dataclasses.replace(activations.get_activation("gelu"), name="wrong", kernel=kernel)
-    monkeypatch.setitem(activations._BUILT_IN, "wrong", wrong)
+    monkeypatch.setitem(activations.builtin.BUILT_IN, "wrong", wrong)
     assert compare("--act", "wrong", "--arch", "cait") == 1
     verdict = capsys.readouterr().out.splitlines()[-1]
     for culprit in ("the activation wrong", "DINO fp32 gradients", "Fine-tuning fp32 gradients"):

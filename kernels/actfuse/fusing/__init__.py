@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from actfuse.children import Mlp, Obstacle, child, hooked
 from actfuse.fusing.fused import install, uninstall
-from actfuse.fusing.layers import child, hooked, original_class
+from actfuse.fusing.layers import original_class
 from actfuse.fusing.matching import Match
 from actfuse.fusing.probe import FoundMlp, find_mlps, record_preactivations
-from actfuse.fusing.program import Mlp
 from actfuse.fusing.recognition import Recognised, recognise
 from actfuse.fusing.report import Entry, Report
 
@@ -35,11 +35,11 @@ def fuse(model: nn.Module) -> Report:
     return report
 
 
-def _entries(name: str, found: Recognised, obstacle: str | None) -> Iterator[Entry]:
+def _entries(name: str, found: Recognised, obstacle: Obstacle | None) -> Iterator[Entry]:
     for match in found.matches:
         label = found.name_of(name, match.mlp.first.path)
         if obstacle:
-            yield Entry(label, None, match.mlp.act, obstacle)
+            yield Entry(label, None, match.mlp.act, str(obstacle))
         else:
             op, reason = _extent(found, match)
             yield Entry(label, op, match.mlp.act, reason)
@@ -62,7 +62,7 @@ def _extent(found: Recognised, match: Match) -> tuple[str, str | None]:
             return "linear_act", f"{path} ({type(part).__name__}) acts between the layers"
         dropping.append(type(part) is nn.Dropout and part.p > 0)
     if obstacle := mlp.last.obstacle(module):
-        return "linear_act", obstacle
+        return "linear_act", str(obstacle)
     return "mlp", "linear_act in training, for the dropout between" if any(dropping) else None
 
 

@@ -10,8 +10,10 @@ import torch
 from torch import fx, nn
 from torch.nn.parameter import is_lazy
 
+from actfuse import _private
 from actfuse.activations import get_activation, list_activations
-from actfuse.fusing.layers import Setting, Unfusable, child, is_opaque, joined, tensor_at
+from actfuse.children import child, tensor_at
+from actfuse.fusing.layers import Setting, Unfusable, is_opaque, joined
 from actfuse.fusing.tracing import trace
 from actfuse.fusing.verify import same_activation
 from actfuse.modules import ActivationLayer
@@ -202,7 +204,7 @@ def _can_be_a(owner: nn.Module, path: str) -> bool:
     """Only a parameter or a buffer follows the module to another device."""
     parent, _, name = path.rpartition(".")
     module = child(owner, parent)
-    tensor = module._parameters.get(name, module._buffers.get(name))
+    tensor = _private.own_parameters(module).get(name, _private.own_buffers(module).get(name))
     return tensor is not None and tensor.dim() <= 1 and tensor.is_floating_point()
 
 

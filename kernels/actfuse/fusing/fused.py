@@ -5,22 +5,21 @@ The object stays, and with it its parameters, hooks, attributes and every refere
 """
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from actfuse import ops
-from actfuse.fusing.layers import child, hooked, is_plain, original_class, passes_through
+from actfuse import _private, ops
+from actfuse.children import Mlp, child, passes_through
+from actfuse.fusing.layers import original_class
 from actfuse.fusing.program import Program
-from actfuse.modules import FusedMlp
+from actfuse.modules import FusedMlp, NotScriptable
 
 Programs = dict[str, tuple[Program, Program]]  # for each method: in eval mode, in training mode
 
 
-class Fused(nn.Module):
+class Fused(NotScriptable, nn.Module):
     _unfused: type[nn.Module]
     _programs: Programs
 
@@ -43,27 +42,12 @@ class Fused(nn.Module):
 class FusedWhole(Fused, FusedMlp):
     """A module that is one MLP and nothing else, whatever its children are called."""
 
-    def arguments(self) -> dict[str, Any]:
-        return self._programs["forward"][int(self.training)].mlps[0].arguments(self)
-
-    def residual(
-        self,
-        x: Tensor,
-        norm: nn.LayerNorm,
-        scale: Tensor | None = None,
-        keep: Tensor | None = None,
-    ) -> Tensor:
+    def _as_one_op(self) -> Mlp | None:
         program = self._programs["forward"][int(self.training)]
-        direct = is_plain(x) and not (hooked(self) or hooked(norm) or program.obstacle(self))
-        if direct and program.mlps[0].gap(self) is None and _idle_tail(self, program):
-            return FusedMlp.residual(self, x, norm, scale, keep)
-        y = self(norm(x))
-        y = y if scale is None else y * scale
-        return x + (y if keep is None else y * keep.to(y.dtype).view(-1, *[1] * (y.dim() - 1)))
-
-
-def _idle_tail(module: nn.Module, program: Program) -> bool:
-    return all(passes_through(child(module, path)) for path in program.tail or ())
+        (mlp,) = program.mlps
+        idle_tail = all(passes_through(child(self, path)) for path in program.tail or ())
+        fits = not program.obstacle(self) and mlp.fuses_last(self) and idle_tail
+        return mlp if fits else None
 
 
 def _is_derived(module: nn.Module) -> bool:
@@ -75,9 +59,15 @@ def install(module: nn.Module, programs: Programs) -> None:
     if _is_derived(module):
         return
     cls = original_class(module)
-    own = {*dir(cls), *vars(module), *module._modules, *module._parameters, *module._buffers}
+    own = {
+        *dir(cls),
+        *vars(module),
+        *_private.own_modules(module),
+        *_private.own_parameters(module),
+        *_private.own_buffers(module),
+    }
     whole = (
-        own.isdisjoint(("residual", "arguments"))
+        own.isdisjoint(("residual", "_as_one_op"))
         and list(programs) == ["forward"]
         and all(
             program.tail is not None
@@ -119,10 +109,7 @@ def _fused_method(cls: type, name: str) -> Callable[..., Any]:
             problem = program.obstacle(self)
             if problem is None:
                 return program.run(self, inputs, ops)
-            # A hook asks to see the layers run, and often for one call only.
-            if not problem.endswith("has hooks") and not torch.compiler.is_compiling():
-                advice = "call actfuse.fuse again"
-                warnings.warn(f"{self._get_name()} runs unfused: {problem}; {advice}", stacklevel=2)
+            problem.warn(f"Fused{cls.__name__}", "; call actfuse.fuse again")
         return original(self, *args, **kwargs)
 
     return functools.wraps(getattr(cls, name))(method)

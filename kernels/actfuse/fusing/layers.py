@@ -1,4 +1,4 @@
-"""What can be said of one module without running it. Fused forwards ask these on every call."""
+"""What can be learned about one module without running it."""
 
 import functools
 import inspect
@@ -8,31 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.nn.modules import module as _globals
 
-# torch.export shows ordinary tensors as the last two. Any other subclass (quantised, sharded,
-# lazy) has arithmetic of its own.
-_PLAIN_TENSORS = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+from actfuse import _private
+from actfuse.children import child
 
 
 class Unfusable(Exception):
     """Its text is the reason that the report gives."""
-
-
-def child(module: Any, path: str) -> Any:
-    """The submodule at a dotted path, `module` itself for "", or None if there is none."""
-    if "." not in path:
-        return module._modules.get(path) if path else module
-    for name in path.split("."):
-        module = None if module is None else module._modules.get(name)
-    return module
-
-
-def tensor_at(module: nn.Module, path: str) -> Tensor:
-    parent, _, name = path.rpartition(".")
-    return getattr(child(module, parent), name)
 
 
 def joined(*paths: str) -> str:
@@ -45,7 +27,7 @@ def original_class(module: nn.Module) -> Any:
 
 
 def children_of(module: nn.Module) -> list[str]:
-    return [name for name, part in module._modules.items() if part is not None]
+    return [name for name, part in _private.own_modules(module).items() if part is not None]
 
 
 def is_opaque(module: nn.Module) -> bool:
@@ -54,51 +36,13 @@ def is_opaque(module: nn.Module) -> bool:
     return scripted or type(module).__call__ is not nn.Module.__call__
 
 
-def hooked(module: nn.Module) -> bool:
-    """Whether calling `module` does more than run its class's `forward`."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
-
-
-def globally_hooked() -> bool:
-    return bool(
-        _globals._global_forward_hooks
-        or _globals._global_forward_pre_hooks
-        or _globals._global_backward_hooks
-        or _globals._global_backward_pre_hooks
-    )
-
-
-def is_plain(tensor: Any) -> bool:
-    return (
-        type(tensor) in _PLAIN_TENSORS and not tensor.is_nested and tensor.layout == torch.strided
-    )
-
-
-def has_plain_weights(layer: Any) -> bool:
-    weight, bias = layer.weight, layer.bias
-    return is_plain(weight) and weight.is_floating_point() and (bias is None or is_plain(bias))
-
-
-def passes_through(module: Any) -> bool:
-    """Whether `module` returns its input as things stand."""
-    kind = type(module)
-    idle = kind is nn.Identity or (kind is nn.Dropout and (module.p == 0 or not module.training))
-    return idle and not hooked(module)
-
-
 def looks_linear(module: nn.Module) -> bool:
     """A Linear, or what may stand in for one: a transposed, quantised or wrapped layer."""
     if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict | torch.jit.ScriptModule):
         return False
     if hasattr(module, "in_features") and hasattr(module, "out_features"):
         return True
-    weight = module._parameters.get("weight")
+    weight = _private.own_parameters(module).get("weight")
     if weight is not None and not nn.parameter.is_lazy(weight):
         pointwise = weight.dim() >= 2 and all(size == 1 for size in weight.shape[2:])
         return pointwise and not isinstance(module, nn.Embedding)
@@ -138,7 +82,7 @@ def _names(function: Any) -> list[str]:
 
 
 class Setting(NamedTuple):
-    """An attribute that a trace has frozen."""
+    """An attribute that a trace has frozen. Pickled modules look this class up here."""
 
     path: str  # of a module
     names: tuple[str, ...]  # from there, as in ("config", "scale"); none for the module's class

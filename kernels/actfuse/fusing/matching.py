@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 from torch.nn.parameter import is_lazy
 
+from actfuse import _private
+from actfuse.children import Linear, Mlp, child, tensor_at
 from actfuse.fusing.elementwise import Expression, name_for, operation, read_activation
 from actfuse.fusing.layers import (
     Setting,
     Unfusable,
-    child,
     children_of,
     is_opaque,
     looks_linear,
     original_class,
-    tensor_at,
 )
-from actfuse.fusing.program import Bypassed, Linear, Mlp, Program, Ref, Step
+from actfuse.fusing.program import Bypassed, Program, Ref, Step
 from actfuse.fusing.tracing import trace
 from actfuse.fusing.verify import same_linear_map
 
@@ -38,7 +38,7 @@ def as_linear(owner: nn.Module, path: str) -> Linear | None:
     """The layer at `path`, if its code is that of a Linear with the weight either way round."""
     layer = child(owner, path)
     kind = type(layer)
-    if is_opaque(layer) or not {"weight", "bias"} <= set(layer._parameters):
+    if is_opaque(layer) or not {"weight", "bias"} <= set(_private.own_parameters(layer)):
         return None
     if is_lazy(layer.weight):
         return None

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from actfuse.fusing.layers import child
+from actfuse.children import child
 from actfuse.fusing.matching import Match
-from actfuse.fusing.recognition import is_built_fused, recognise
+from actfuse.fusing.recognition import recognise
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,6 @@ def record_preactivations(
         for mlp in find_mlps(model) if mlps is None else mlps:
             first = child(mlp.module, mlp._match.mlp.first.path)
             stack.enter_context(first.register_forward_hook(_recorder(mlp, recorded)))
-            if is_built_fused(mlp.module):
-                stack.enter_context(_calling_fc1(mlp.module))
         yield recorded
 
 
@@ -72,22 +70,3 @@ def _recorder(mlp: FoundMlp, recorded: dict[str, Tensor]) -> Callable[..., None]
         recorded[mlp.name] = (z if half is None else z.chunk(2, -1)[half]).clone()
 
     return record
-
-
-@contextmanager
-def _calling_fc1(mlp: Any) -> Iterator[None]:
-    """A `FusedMlp` never calls its first layer, so for the hook's sake it is called beside it."""
-
-    def before(module: nn.Module, inputs: tuple[Tensor], named: dict[str, Tensor]) -> None:
-        mlp.fc1(*inputs, *named.values())
-
-    def residual(x: Tensor, norm: nn.LayerNorm, *args: Any, **kwargs: Any) -> Tensor:
-        mlp.fc1(norm(x))
-        return type(mlp).residual(mlp, x, norm, *args, **kwargs)
-
-    with mlp.register_forward_pre_hook(before, with_kwargs=True):
-        mlp.residual = residual
-        try:
-            yield
-        finally:
-            del mlp.residual

@@ -3,108 +3,23 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from actfuse.fusing.layers import (
-    Setting,
+from actfuse.children import (
+    Cause,
+    Linear,
+    Mlp,
+    Obstacle,
     child,
-    children_of,
-    globally_hooked,
-    has_plain_weights,
+    global_obstacle,
     hooked,
     is_plain,
-    joined,
-    original_class,
-    passes_through,
     tensor_at,
 )
+from actfuse.fusing.layers import Setting, children_of, joined, original_class
 
-
-@dataclass(frozen=True)
-class Linear:
-    """A layer that computes x W' + b. Paths here and below start at the fused module."""
-
-    path: str
-    kind: type[nn.Module]
-    transposed: bool  # the weight is stored as (in, out)
-
-    def obstacle(self, owner: nn.Module) -> str | None:
-        """Why a kernel cannot stand in for this layer, as things stand."""
-        layer = child(owner, self.path)
-        if type(layer) is not self.kind:
-            return self.path + " has been replaced"
-        if hooked(layer):
-            return self.path + " has hooks"
-        return None if has_plain_weights(layer) else self.path + " has quantised or sharded weights"
-
-    def tensors(self, owner: nn.Module) -> tuple[Tensor, Tensor | None]:
-        layer = child(owner, self.path)
-        return layer.weight.t() if self.transposed else layer.weight, layer.bias
-
-
-@dataclass(frozen=True)
-class Mlp:
-    first: Linear  # its output, or half of it, is the pre-activation
-    act: str
-    param: str | None
-    up: Linear | None = None  # the other factor of a gated MLP with two weights
-    half: int | None = None  # with one packed weight, the half that is activated
-    between: tuple[str, ...] = ()  # the modules from the hidden value to `last`
-    last: Linear | None = None
-
-    def gap(self, owner: nn.Module) -> str | None:
-        """Why the last layer cannot be fused with the first, as things stand."""
-        if self.last is None:
-            return "no plain Linear follows"
-        for path in self.between:
-            if not passes_through(child(owner, path)):
-                return path + " acts between the layers"
-        return self.last.obstacle(owner)
-
-    def learnable(self, owner: nn.Module) -> Tensor | None:
-        if self.param is None:
-            return None
-        param = tensor_at(owner, self.param)
-        return param if param.dim() == 1 else param.reshape(-1)
-
-    def halves(self, owner: nn.Module) -> tuple[Any, Any]:
-        """The weights and the biases of a gated MLP, each as (gate, up)."""
-        w, b = self.first.tensors(owner)
-        if self.up is not None:
-            w_up, b_up = self.up.tensors(owner)
-            return (w, w_up), (b, b_up)
-        weights, biases = w.chunk(2), (None, None) if b is None else b.chunk(2)
-        return (weights[::-1], biases[::-1]) if self.half else (weights, biases)
-
-    def arguments(self, owner: nn.Module) -> dict[str, Any]:
-        """What `actfuse.mlp` takes beside x."""
-        assert self.last is not None
-        paired = self.up is not None or self.half == 1
-        w1, b1 = self.halves(owner) if paired else self.first.tensors(owner)
-        w2, b2 = self.last.tensors(owner)
-        return {
-            "w1": w1,
-            "b1": b1,
-            "w2": w2,
-            "b2": b2,
-            "act": self.act,
-            "param": self.learnable(owner),
-            "gated": paired or self.half is not None,
-        }
-
-    def run(self, owner: nn.Module, x: Tensor, ops: Any) -> Tensor:
-        if self.gap(owner) is None:
-            return ops.mlp(x, **self.arguments(owner))
-        param = self.learnable(owner)
-        if self.up is None and self.half is None:
-            y = ops.linear_act(x, *self.first.tensors(owner), self.act, param=param)
-        else:
-            (w, w_up), (b, b_up) = self.halves(owner)
-            y = ops.linear_act(x, w, b, self.act, param=param) * F.linear(x, w_up, b_up)
-        for path in self.between:
-            y = child(owner, path)(y)
-        return y if self.last is None else child(owner, self.last.path)(y)
+# Pickled modules look these classes up here.
+__all__ = ["Bypassed", "Linear", "Mlp", "Program", "Ref", "Step"]
 
 
 @dataclass(frozen=True)
@@ -143,14 +58,16 @@ class Bypassed(NamedTuple):
     kind: type | None  # None for the fused module itself
     children: list[str]
 
-    def obstacle(self, owner: nn.Module) -> str | None:
+    def obstacle(self, owner: nn.Module) -> Obstacle | None:
         module = child(owner, self.path)
         if self.kind is not None:
             if original_class(module) is not self.kind:
-                return self.path + " has been replaced"
+                return Obstacle(self.path, Cause.REPLACED)
             if hooked(module):
-                return self.path + " has hooks"
-        return None if children_of(module) == self.children else "its layers have changed"
+                return Obstacle(self.path, Cause.HOOKED)
+        if children_of(module) != self.children:
+            return Obstacle(self.path or "it", Cause.NEW_CHILDREN)
+        return None
 
 
 @dataclass(frozen=True)
@@ -162,16 +79,16 @@ class Program:
     settings: tuple[Setting, ...]
     tail: tuple[str, ...] | None  # if the steps are just one MLP and a chain of modules: those
 
-    def obstacle(self, owner: nn.Module) -> str | None:
-        """Why the steps would not do what the module's own code does, as things stand."""
-        if globally_hooked():
-            return "every module has hooks"
+    def obstacle(self, owner: nn.Module) -> Obstacle | None:
+        """Why the steps would not do what the module's own code does."""
+        if problem := global_obstacle():
+            return problem
         for module in self.bypassed:
             if problem := module.obstacle(owner):
                 return problem
         for setting in self.settings:
             if not setting.holds(owner):
-                return joined(setting.path, *setting.names) + " has changed"
+                return Obstacle(joined(setting.path, *setting.names), Cause.CHANGED)
         for mlp in self.mlps:
             for layer in (mlp.first, mlp.up):
                 if layer is not None and (problem := layer.obstacle(owner)):

@@ -7,14 +7,13 @@ from itertools import pairwise
 import torch
 from torch import fx, nn
 
+from actfuse import _private
+from actfuse.children import child, global_obstacle, hooked
 from actfuse.fusing.elementwise import Expression, suggests_mlp
 from actfuse.fusing.fused import Fused, Programs
 from actfuse.fusing.layers import (
     Unfusable,
-    child,
     children_of,
-    globally_hooked,
-    hooked,
     is_opaque,
     joined,
     looks_linear,
@@ -23,10 +22,9 @@ from actfuse.fusing.layers import (
     original_class,
 )
 from actfuse.fusing.matching import Match, as_linear, build_program, find_matches
-from actfuse.fusing.program import Linear, Mlp
 from actfuse.fusing.tracing import trace
 from actfuse.fusing.verify import check_program
-from actfuse.modules import FusedMlp
+from actfuse.modules import ActivationLayer, FusedMlp
 
 
 @dataclass
@@ -45,7 +43,9 @@ class Recognised:
 
 
 def is_built_fused(module: nn.Module) -> bool:
-    return isinstance(module, FusedMlp) and not isinstance(module, Fused)
+    """True for a `FusedMlp` that was made as one, and still has an activation of ours."""
+    built = isinstance(module, FusedMlp) and not isinstance(module, Fused)
+    return built and type(child(module, "act")) is ActivationLayer
 
 
 def recognise(model: nn.Module) -> Iterator[tuple[str, Recognised]]:
@@ -66,17 +66,18 @@ def recognise(model: nn.Module) -> Iterator[tuple[str, Recognised]]:
 def _recognise(module: nn.Module, known: dict[nn.Module, Recognised]) -> Recognised:
     found = Recognised(module)
     if is_built_fused(module):
-        first, last = Linear("fc1", nn.Linear, False), Linear("fc2", nn.Linear, False)
-        arguments = module.arguments()  # type: ignore[operator]
-        param = None if arguments["param"] is None else "act.weight"
-        mlp = Mlp(first, arguments["act"], param, half=0 if arguments["gated"] else None, last=last)
-        found.matches.append(Match(mlp, [], Expression(""), "fc2"))
+        found.matches.append(Match(FusedMlp._mlp(module), [], Expression(""), "fc2"))  # type: ignore[arg-type]
+        return found
+    if isinstance(module, FusedMlp) and not isinstance(module, Fused):
+        found.reasons[""] = "it is a FusedMlp whose act is not an ActivationLayer"
         return found
     if isinstance(module, nn.ModuleList | nn.ModuleDict | fx.GraphModule | torch.jit.ScriptModule):
         return found
     lists = [name for name, part in module.named_children() if type(part) is nn.ModuleList]
     paths = children_of(module)
-    paths += [joined(name, key) for name in lists for key in child(module, name)._modules]
+    paths += [
+        joined(name, key) for name in lists for key in _private.own_modules(child(module, name))
+    ]
     layers = [path for path in paths if _is_layer(child(module, path), known)]
     lists = [name for name in lists if any(path.startswith(name + ".") for path in layers)]
     if split := _split_mlp(module, known):
@@ -132,8 +133,8 @@ def _add_method(found: Recognised, method: str, inlined: list[str]) -> None:
     module = found.module
     if method in vars(module):
         raise Unfusable(f"its {method} has been replaced on the instance")
-    if globally_hooked():
-        raise Unfusable("every module has hooks")
+    if obstacle := global_obstacle():
+        raise Unfusable(str(obstacle))
     graphs, settings = traced = trace(module, method, inlined)
     matches, reasons = find_matches(module, graphs[False])
     if matches:

@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
+from actfuse import _private
 from actfuse.fusing.layers import (
     Setting,
     Unfusable,
@@ -81,7 +82,7 @@ def _trace(module: nn.Module, method: str, tracer: "_Tracer") -> fx.Graph:
     inputs = [tracer.create_proxy("placeholder", name, (), {}) for name in names]
     twin = tracer.twin(module, "")
     state, draws = tracer.state(), RandomState()
-    autograd_nodes = torch.autograd._get_sequence_nr()
+    autograd_nodes = _private.autograd_node_count()
     try:
         with _ambient(tracer.ambient):
             tracer.graph.output(tracer.create_arg(getattr(twin, method)(*inputs)))
@@ -98,7 +99,7 @@ def _trace(module: nn.Module, method: str, tracer: "_Tracer") -> fx.Graph:
     if state != tracer.state() or tracer.leaked():
         raise Unfusable(STORES)
     # One whose forward is the identity, as in gradient reversal, leaves no other mark.
-    if autograd_nodes != torch.autograd._get_sequence_nr():
+    if autograd_nodes != _private.autograd_node_count():
         raise Unfusable(f"{method} has its own autograd function")
     for node in list(tracer.graph.nodes):
         if node.op == "get_attr" and not node.users:
@@ -165,19 +166,19 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
 
     def twin(self, module: nn.Module, path: str) -> nn.Module:
         twin = bare_copy(module, self.training)
-        for tensors in (twin._parameters, twin._buffers):
+        for tensors in (_private.own_parameters(twin), _private.own_buffers(twin)):
             for name, tensor in tensors.items():
                 if tensor is not None:
                     tensors[name] = self.create_proxy("get_attr", joined(path, name), (), {})
-        for name, part in twin._modules.items():
+        for name, part in _private.own_modules(twin).items():
             inner = joined(path, name)
             if inner in self.inlined:
                 if not isinstance(part, nn.ModuleList):
                     arguments_of(part, "forward")
-                twin._modules[name] = self.twin(part, inner)
+                _private.own_modules(twin)[name] = self.twin(part, inner)
             elif part is not None:
                 watcher = Watcher(inner, self.settings, self.create_proxy)
-                twin._modules[name] = StandIn(watcher, (), part)
+                _private.own_modules(twin)[name] = StandIn(watcher, (), part)
         watch(twin, Watcher(path, self.settings, self.create_proxy))
         self.twins.append(twin)
         return twin

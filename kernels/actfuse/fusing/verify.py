@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten
 
-from actfuse import reference
+from actfuse import _private, reference
+from actfuse._private import tree_flatten
 from actfuse.activations import get_activation
-from actfuse.fusing.layers import Unfusable, bare_copy, names_used_by, original_class, tensor_at
+from actfuse.children import tensor_at
+from actfuse.fusing.layers import Unfusable, bare_copy, names_used_by, original_class
 from actfuse.fusing.program import Program
 from actfuse.fusing.tracing import RandomState
 
@@ -23,12 +24,12 @@ def _twin(module: nn.Module, training: bool, convert: Callable[[Tensor], Tensor]
     for name, value in vars(twin).items():
         if isinstance(value, Tensor):
             vars(twin)[name] = convert(value).clone()
-    for name, tensor in twin._parameters.items():
-        twin._parameters[name] = None if tensor is None else convert(tensor)
-    for name, tensor in twin._buffers.items():
-        twin._buffers[name] = None if tensor is None else convert(tensor).clone()
-    for name, part in twin._modules.items():
-        twin._modules[name] = None if part is None else _twin(part, training, convert)
+    for name, tensor in _private.own_parameters(twin).items():
+        _private.own_parameters(twin)[name] = None if tensor is None else convert(tensor)
+    for name, tensor in _private.own_buffers(twin).items():
+        _private.own_buffers(twin)[name] = None if tensor is None else convert(tensor).clone()
+    for name, part in _private.own_modules(twin).items():
+        _private.own_modules(twin)[name] = None if part is None else _twin(part, training, convert)
     return twin
 
 

@@ -1,45 +1,34 @@
-"""The hidden layer of an MLP on one tile, forward and backward, as every kernel computes it.
+"""Device functions for the hidden layer on one tile, forward and backward. All kernels use them.
 
-With a gate the pre-activation has two parts, `z` and `up`, side by side in memory, and the hidden
-value is act(z) up. Without one, `up` is never read.
+With a gate, h = act(z) * up, and `up` lies beside `z` in memory. Without one, `up` is never read.
+`a` is the activation's learnable parameter.
 """
 
-from typing import Any
-
-import torch
 import triton.language as tl
 
-from actfuse.kernels.launch import inline
-from actfuse.kernels.tiles import Pair, load_tile, load_vector, store_tile, widen
-from actfuse.operands import Operands, Settings
+from actfuse.kernels.launch import device_function
+from actfuse.kernels.tiles import Pair, load_tile, load_vector, store_tile, to_fp32
 
 
-def activation_options(o: Operands, s: Settings) -> dict[str, Any]:
-    """The compile-time arguments that the functions below take."""
-    return {
-        "H": o.hidden,
-        "ACT": s.act.kernel,
-        "PRECISE": s.dtype == torch.float32,
-        "PER_UNIT": o.param is not None and o.param.shape[0] > 1,
-        "GATED": s.gated,
-    }
-
-
-@inline
+@device_function
 def load_param(
-    param_ptr: tl.tensor, col: tl.tensor, H: tl.constexpr, C: tl.constexpr, PER_UNIT: tl.constexpr
+    param_ptr: tl.tensor,
+    col: tl.tensor,
+    HIDDEN: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PER_UNIT: tl.constexpr,
 ) -> tl.tensor:
     if param_ptr is None:
         a = 0.0
     elif PER_UNIT:
-        a = load_vector(param_ptr, col, H, C)
+        a = load_vector(param_ptr, col, HIDDEN, BLOCK_N)
     else:
-        a = widen(tl.load(param_ptr))
+        a = to_fp32(tl.load(param_ptr))
     return a
 
 
-@inline
-def activate(
+@device_function
+def hidden_forward(
     z: tl.tensor,
     up: tl.tensor,
     a: tl.tensor,
@@ -53,8 +42,8 @@ def activate(
     return h
 
 
-@inline
-def differentiate(
+@device_function
+def hidden_backward(
     z: tl.tensor,
     up: tl.tensor,
     a: tl.tensor,
@@ -63,46 +52,48 @@ def differentiate(
     PRECISE: tl.constexpr,
     GATED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The hidden value again, and the gradients of z, up and a."""
-    h, by_z, by_a = ACT(z, a, PRECISE)
+    """h, recomputed, and the gradients dz, dup and da of each element."""
+    h, slope_z, slope_a = ACT(z, a, PRECISE)
     dup = dh * h
     if GATED:
         h, dh = h * up, dh * up
-    return h, dh * by_z, dup, dh * by_a
+    return h, dh * slope_z, dup, dh * slope_a
 
 
-@inline
-def load_parts(
-    ptr: tl.tensor,
+@device_function
+def load_z(
+    z_ptr: tl.tensor,
     row: tl.tensor,
     col: tl.tensor,
     rows: tl.tensor,
-    H: tl.constexpr,
-    R: tl.constexpr,
-    C: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     GATED: tl.constexpr,
 ) -> "Pair":
-    """A stored pre-activation, in fp32."""
-    z = widen(load_tile(ptr, row, col, rows, H, 2 * H if GATED else H, R, C))
+    """z and up from a stored pre-activation, in fp32."""
+    STRIDE: tl.constexpr = 2 * HIDDEN if GATED else HIDDEN
+    z = to_fp32(load_tile(z_ptr, row, col, rows, HIDDEN, BLOCK_M, BLOCK_N, STRIDE))
     up = z
     if GATED:
-        up = widen(load_tile(ptr + H, row, col, rows, H, 2 * H, R, C))
+        up = to_fp32(load_tile(z_ptr + HIDDEN, row, col, rows, HIDDEN, BLOCK_M, BLOCK_N, STRIDE))
     return z, up
 
 
-@inline
-def store_parts(
-    ptr: tl.tensor,
+@device_function
+def store_z(
+    z_ptr: tl.tensor,
     row: tl.tensor,
     col: tl.tensor,
     rows: tl.tensor,
-    H: tl.constexpr,
+    HIDDEN: tl.constexpr,
     z: tl.tensor,
     up: tl.tensor,
     GATED: tl.constexpr,
 ) -> None:
-    """Store a pre-activation or its gradient."""
-    if ptr is not None:
-        store_tile(ptr, row, col, rows, H, 2 * H if GATED else H, z)
+    """Stores z and up, or their gradients."""
+    if z_ptr is not None:
+        STRIDE: tl.constexpr = 2 * HIDDEN if GATED else HIDDEN
+        store_tile(z_ptr, row, col, rows, HIDDEN, z, STRIDE)
         if GATED:
-            store_tile(ptr + H, row, col, rows, H, 2 * H, up)
+            store_tile(z_ptr + HIDDEN, row, col, rows, HIDDEN, up, STRIDE)

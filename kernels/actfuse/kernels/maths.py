@@ -7,36 +7,36 @@ The polynomials are minimax fits, weighted by the error that docs/accuracy.md al
 
 import triton.language as tl
 
-from actfuse.kernels.launch import inline
+from actfuse.kernels.launch import device_function
 
 LOG2E = tl.constexpr(1.4426950408889634)
 
 
-@inline
+@device_function
 def exp(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x * LOG2E)
 
 
-@inline
+@device_function
 def reciprocal(x: tl.tensor) -> tl.tensor:
     """1 / x for x > 0, in two instructions."""
     root = tl.rsqrt(x)
     return root * root
 
 
-@inline
+@device_function
 def minimum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """Unlike `tl.minimum`, keeps NaN."""
     return tl.minimum(x, y, propagate_nan=tl.PropagateNan.ALL)
 
 
-@inline
+@device_function
 def maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """Unlike `tl.maximum`, keeps NaN."""
     return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
 
 
-@inline
+@device_function
 def logistic(x: tl.tensor, slope: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """s = sigmoid(slope x) and 1 - s, each with its digits in both tails."""
     e = tl.exp2(x * (slope * -LOG2E))
@@ -44,7 +44,7 @@ def logistic(x: tl.tensor, slope: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return s, minimum(e, 1e38) * s  # an infinite e would meet s = 0
 
 
-@inline
+@device_function
 def expm1_series(x: tl.tensor, PRECISE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Where e^x - 1 cancels too many digits, and its Taylor series there."""
     if PRECISE:
@@ -56,13 +56,13 @@ def expm1_series(x: tl.tensor, PRECISE: tl.constexpr) -> tuple[tl.tensor, tl.ten
     return small, (x * tail + 1.0) * x
 
 
-@inline
+@device_function
 def expm1(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     small, series = expm1_series(x, PRECISE)
     return tl.where(small, series, exp(x) - 1.0)
 
 
-@inline
+@device_function
 def log1p_unit(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     """log(1 + x) for x in [0, 1]."""
     if PRECISE:
@@ -73,7 +73,7 @@ def log1p_unit(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     return p * x
 
 
-@inline
+@device_function
 def normal_tail(t: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     """P(X > t) for a standard normal X and t >= 0.
 

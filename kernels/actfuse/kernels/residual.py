@@ -1,202 +1,180 @@
-"""Device functions for what surrounds the MLP in y = x + keep * scale * mlp(layer_norm(x)).
+"""The residual, LayerScale and stochastic depth as kernels of their own."""
 
-A tile of whole rows is a pair of tiles, D0 and D1 columns wide (see `split_width`). `EPS` is None
-for a bare MLP, where these functions only load and round.
-"""
-
-from typing import Any
-
+import torch
+import triton
 import triton.language as tl
+from torch import Tensor
 
-from actfuse.kernels.launch import Tiles, inline, split_width
+from actfuse.kernels.config import (
+    TileConfig,
+    cdiv,
+    constants,
+    elementwise_config,
+    elementwise_splits,
+    interpreter_block_m,
+    next_power_of_two,
+)
+from actfuse.kernels.launch import INTERPRETED, launch
+from actfuse.kernels.partial_sums import PartialSums
+from actfuse.kernels.rows import load_branch_gradients, rows_per_sample, store_output
 from actfuse.kernels.tiles import (
-    Pair,
-    add_vector,
-    inside,
+    grid_position,
     load_tile,
     store_column_sums,
     store_tile,
-    times_vector,
-    widen,
-    zero_rows_outside,
+    to_fp32,
+    zeros,
 )
-from actfuse.operands import Operands, Settings
+from actfuse.spec import Spec, Tensors
 
 
-def input_options(o: Operands, s: Settings) -> dict[str, Any]:
-    """The compile-time arguments of `store_input`."""
-    width = o.x.shape[1]
-    first, second = split_width(width)
-    return {"D": width, "D0": first, "D1": second, "EPS": s.eps}
-
-
-def needs_preparing(o: Operands, s: Settings) -> bool:
-    return s.eps is not None or o.x.dtype != s.dtype
-
-
-def band_rows(tiles: Tiles, per_warp: int) -> int:
-    """A tile's rows in fp32 would spill, so the whole-MLP kernels take this many at a time."""
-    return tiles.rows if tiles.rows > 128 else min(tiles.rows, per_warp * tiles.warps)
-
-
-def rows_per_sample(o: Operands) -> int:
-    return 1 if o.keep is None else o.x.shape[0] // o.keep.numel()
-
-
-@inline
-def _row_mean(first: tl.tensor, second: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    return ((tl.sum(first, 1) + tl.sum(second, 1)) * (1 / D))[:, None]
-
-
-@inline
-def standardise(
-    x_ptr: tl.tensor,
-    row: tl.tensor,
-    rows: tl.tensor,
-    D: tl.constexpr,
-    D0: tl.constexpr,
-    D1: tl.constexpr,
-    EPS: tl.constexpr,
-    R: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Rows with mean 0 and variance 1, and the factor that scaled each."""
-    x0 = widen(load_tile(x_ptr, row, 0, rows, D, D, R, D0))
-    x1 = widen(load_tile(x_ptr, row, D0, rows, D, D, R, D1))
-    # Twice: in a row that is nearly constant, the mean's rounding error would pass for signal.
-    for _ in tl.static_range(2):
-        mean = _row_mean(x0, x1, D)
-        x0 = tl.where(inside(0, D, D0)[None, :], x0 - mean, 0.0)
-        x1 = tl.where(inside(D0, D, D1)[None, :], x1 - mean, 0.0)
-    factor = tl.rsqrt(_row_mean(x0 * x0, x1 * x1, D) + EPS)
-    if EPS == 0:  # rows outside have no variance
-        factor = zero_rows_outside(factor, row, rows)
-    return x0 * factor, x1 * factor, factor
-
-
-@inline
-def store_input(
-    x_ptr: tl.tensor,
-    norm_weight_ptr: tl.tensor,
-    norm_bias_ptr: tl.tensor,
-    input_ptr: tl.tensor,
-    row: tl.tensor,
-    rows: tl.tensor,
-    D: tl.constexpr,
-    D0: tl.constexpr,
-    D1: tl.constexpr,
-    EPS: tl.constexpr,
-    STRIDE: tl.constexpr,
-    R: tl.constexpr,
-) -> None:
-    """Write rows as the first product takes them."""
-    if EPS is None:
-        x0 = widen(load_tile(x_ptr, row, 0, rows, D, D, R, D0))
-        x1 = widen(load_tile(x_ptr, row, D0, rows, D, D, R, D1))
-    else:
-        x0, x1, _ = standardise(x_ptr, row, rows, D, D0, D1, EPS, R)
-        x0 = add_vector(times_vector(x0, norm_weight_ptr, 0, D), norm_bias_ptr, 0, D)
-        x1 = add_vector(times_vector(x1, norm_weight_ptr, D0, D), norm_bias_ptr, D0, D)
-    store_tile(input_ptr, row, 0, rows, D, STRIDE, x0)
-    store_tile(input_ptr, row, D0, rows, D, STRIDE, x1)
-
-
-@inline
-def times_keep(
-    tile: tl.tensor, keep_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, per_sample: tl.tensor
-) -> tl.tensor:
-    if keep_ptr is not None:
-        # One 64-bit division for the tile; those for its rows have 32.
-        offsets = ((row % per_sample).to(tl.int32) + tl.arange(0, tile.shape[0])) // per_sample
-        keep = tl.load(
-            keep_ptr + row // per_sample + offsets, inside(row, rows, tile.shape[0]), 0.0
-        )
-        tile = widen(tile) * widen(keep)[:, None]
-    return tile
-
-
-@inline
-def store_output(
-    branch: tl.tensor,
+@triton.jit(do_not_specialize=["rows", "per_sample"])
+def residual_forward_kernel(
+    branch_ptr: tl.tensor,
     b2_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     keep_ptr: tl.tensor,
     x_ptr: tl.tensor,
     y_ptr: tl.tensor,
-    row: tl.tensor,
-    col: tl.tensor,
     rows: tl.tensor,
     per_sample: tl.tensor,
-    OUT: tl.constexpr,
-    EPS: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """Finish a tile of the second product."""
-    y = add_vector(branch, b2_ptr, col, OUT)
-    if EPS is not None:
-        y = times_keep(times_vector(y, scale_ptr, col, OUT), keep_ptr, row, rows, per_sample)
-        y += widen(load_tile(x_ptr, row, col, rows, OUT, OUT, y.shape[0], y.shape[1]))
-    store_tile(y_ptr, row, col, rows, OUT, OUT, y)
+    tile_m, col = grid_position(tl.program_id(0), OUT_WIDTH, BLOCK_N)
+    row = tile_m * BLOCK_M
+    branch = to_fp32(load_tile(branch_ptr, row, col, rows, OUT_WIDTH, BLOCK_M, BLOCK_N))
+    store_output(
+        branch, b2_ptr, scale_ptr, keep_ptr, x_ptr, y_ptr, row, col, rows, per_sample,
+        OUT_WIDTH, RESIDUAL=True,
+    )  # fmt: skip
 
 
-@inline
-def load_output_gradient(
+def forward(branch: Tensor, tensors: Tensors, spec: Spec) -> Tensor:
+    """x + keep * scale * (branch + b2)."""
+    rows = branch.shape[0]
+    y = torch.empty_like(branch, dtype=spec.output_dtype)
+    config = elementwise_config(rows, spec.out_width)
+    launch(
+        residual_forward_kernel,
+        cdiv(rows, config.block_m) * cdiv(spec.out_width, config.block_n),
+        constants(residual_forward_kernel, spec, config),
+        branch_ptr=branch,
+        b2_ptr=tensors.b2,
+        scale_ptr=tensors.scale,
+        keep_ptr=tensors.keep,
+        x_ptr=tensors.x,
+        y_ptr=y,
+        rows=rows,
+        per_sample=rows_per_sample(tensors, rows),
+    )
+    return y
+
+
+@triton.jit(do_not_specialize=["rows", "per_sample", "splits"])
+def residual_backward_kernel(
     dy_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     keep_ptr: tl.tensor,
-    row: tl.tensor,
-    col: tl.tensor,
+    kept_ptr: tl.tensor,
+    scaled_ptr: tl.tensor,
+    db2_ptr: tl.tensor,
     rows: tl.tensor,
     per_sample: tl.tensor,
-    OUT: tl.constexpr,
-    R: tl.constexpr,
-    C: tl.constexpr,
-) -> "Pair":
-    """keep dy, from which the second layer's gradients follow, and the branch's own gradient."""
-    kept = load_tile(dy_ptr, row, col, rows, OUT, OUT, R, C)
-    kept = times_keep(kept, keep_ptr, row, rows, per_sample)
-    scaled = kept
-    if scale_ptr is not None:
-        scaled = times_vector(widen(kept), scale_ptr, col, OUT)
-    return kept, scaled
-
-
-@inline
-def norm_backward(
-    dnorm_ptr: tl.tensor,
-    x_ptr: tl.tensor,
-    norm_weight_ptr: tl.tensor,
-    dy_ptr: tl.tensor,
-    dx_ptr: tl.tensor,
-    dweight_ptr: tl.tensor,
-    dbias_ptr: tl.tensor,
-    start: tl.tensor,
-    rows: tl.tensor,
-    step: tl.tensor,
-    D: tl.constexpr,
-    D0: tl.constexpr,
-    D1: tl.constexpr,
-    EPS: tl.constexpr,
-    R: tl.constexpr,
+    splits: tl.tensor,
+    OUT_WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """LayerNorm and the residual backward, from the gradient d of LayerNorm's output.
+    split, col = grid_position(tl.program_id(0), OUT_WIDTH, BLOCK_N)
+    db2 = zeros(BLOCK_M, BLOCK_N)
+    for row in range(split * BLOCK_M, rows, splits * BLOCK_M):
+        kept, scaled = load_branch_gradients(
+            dy_ptr, scale_ptr, keep_ptr, row, col, rows, per_sample, OUT_WIDTH, BLOCK_M, BLOCK_N
+        )
+        store_tile(kept_ptr, row, col, rows, OUT_WIDTH, kept)
+        store_tile(scaled_ptr, row, col, rows, OUT_WIDTH, scaled)
+        db2 += to_fp32(kept)
+    store_column_sums(db2_ptr, split, col, OUT_WIDTH, db2)
 
-    With g = d weight and n the standardised rows: dx = dy + factor (g - mean(g) - n mean(g n)).
+
+def backward(dy: Tensor, tensors: Tensors, spec: Spec, sums: PartialSums) -> tuple[Tensor, Tensor]:
+    """keep * dy and scale * keep * dy, in the matmuls' type. It also sums db2."""
+    rows = dy.shape[0]
+    usable_as_is = tensors.keep is None and dy.dtype == spec.dtype
+    kept = None if usable_as_is else torch.empty_like(dy, dtype=spec.dtype)
+    scaled = None if tensors.scale is None else torch.empty_like(dy, dtype=spec.dtype)
+    if kept is not None or scaled is not None or sums.grads.b2 is not None:
+        config = elementwise_config(rows, spec.out_width)
+        splits = elementwise_splits(rows, spec.out_width, config, dy.device)
+        launch(
+            residual_backward_kernel,
+            splits * cdiv(spec.out_width, config.block_n),
+            constants(residual_backward_kernel, spec, config),
+            dy_ptr=dy,
+            scale_ptr=tensors.scale,
+            keep_ptr=tensors.keep,
+            kept_ptr=kept,
+            scaled_ptr=scaled,
+            db2_ptr=sums.allocate(splits, "b2"),
+            rows=rows,
+            per_sample=rows_per_sample(tensors, rows),
+            splits=splits,
+        )
+    kept = dy if kept is None else kept
+    return kept, kept if scaled is None else scaled
+
+
+@triton.jit
+def layer_scale_kernel(
+    w2_ptr: tl.tensor,
+    b2_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    unscaled_dw2_ptr: tl.tensor,
+    unscaled_db2_ptr: tl.tensor,
+    dw2_ptr: tl.tensor,
+    db2_ptr: tl.tensor,
+    dscale_ptr: tl.tensor,
+    OUT_WIDTH: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """A program takes BLOCK_M rows of w2. The vectors are loaded as matrices of one column."""
+    row = tl.program_id(0) * BLOCK_M
+    scale = to_fp32(load_tile(scale_ptr, row, 0, OUT_WIDTH, 1, BLOCK_M, 1))
+    dscale = zeros(BLOCK_M, 1)
+    if unscaled_dw2_ptr is not None:
+        for col in range(0, HIDDEN, BLOCK_N):
+            dw2 = load_tile(unscaled_dw2_ptr, row, col, OUT_WIDTH, HIDDEN, BLOCK_M, BLOCK_N)
+            w2 = to_fp32(load_tile(w2_ptr, row, col, OUT_WIDTH, HIDDEN, BLOCK_M, BLOCK_N))
+            dscale += tl.sum(dw2 * w2, 1)[:, None]
+            store_tile(dw2_ptr, row, col, OUT_WIDTH, HIDDEN, dw2 * scale)
+    if unscaled_db2_ptr is not None:
+        db2 = load_tile(unscaled_db2_ptr, row, 0, OUT_WIDTH, 1, BLOCK_M, 1)
+        dscale += db2 * to_fp32(load_tile(b2_ptr, row, 0, OUT_WIDTH, 1, BLOCK_M, 1))
+        store_tile(db2_ptr, row, 0, OUT_WIDTH, 1, db2 * scale)
+    store_tile(dscale_ptr, row, 0, OUT_WIDTH, 1, dscale)
+
+
+def layer_scale_backward(unscaled: Tensors, tensors: Tensors, spec: Spec, grads: Tensors) -> None:
+    """Fills dw2, db2 and dscale, from the gradients that w2 and b2 would have at scale 1.
+
+    In terms of those, dscale = sum(w2 * dw2) + b2 * db2, so fc2's output need not be recomputed.
     """
-    dweight0, dweight1 = tl.full((R, D0), 0.0, tl.float32), tl.full((R, D1), 0.0, tl.float32)
-    dbias0, dbias1 = dweight0, dweight1
-    for row in tl.range(start, rows, step, num_stages=1):
-        d0 = widen(load_tile(dnorm_ptr, row, 0, rows, D, D, R, D0))
-        d1 = widen(load_tile(dnorm_ptr, row, D0, rows, D, D, R, D1))
-        dy0 = widen(load_tile(dy_ptr, row, 0, rows, D, D, R, D0))
-        dy1 = widen(load_tile(dy_ptr, row, D0, rows, D, D, R, D1))
-        n0, n1, factor = standardise(x_ptr, row, rows, D, D0, D1, EPS, R)
-        g0, g1 = times_vector(d0, norm_weight_ptr, 0, D), times_vector(d1, norm_weight_ptr, D0, D)
-        mean = _row_mean(g0, g1, D)
-        slope = _row_mean(g0 * n0, g1 * n1, D)
-        store_tile(dx_ptr, row, 0, rows, D, D, dy0 + (g0 - mean - n0 * slope) * factor)
-        store_tile(dx_ptr, row, D0, rows, D, D, dy1 + (g1 - mean - n1 * slope) * factor)
-        dweight0, dweight1 = dweight0 + d0 * n0, dweight1 + d1 * n1
-        dbias0, dbias1 = dbias0 + d0, dbias1 + d1
-    store_column_sums(dweight_ptr, tl.program_id(0), 0, D, dweight0)
-    store_column_sums(dweight_ptr, tl.program_id(0), D0, D, dweight1)
-    store_column_sums(dbias_ptr, tl.program_id(0), 0, D, dbias0)
-    store_column_sums(dbias_ptr, tl.program_id(0), D0, D, dbias1)
+    block_n = min(next_power_of_two(spec.hidden), 512)
+    block_m = interpreter_block_m(spec.out_width, block_n) if INTERPRETED else 1024 // block_n
+    launch(
+        layer_scale_kernel,
+        cdiv(spec.out_width, block_m),
+        constants(layer_scale_kernel, spec, TileConfig(block_m=block_m, block_n=block_n)),
+        w2_ptr=tensors.w2.contiguous(),
+        b2_ptr=tensors.b2,
+        scale_ptr=tensors.scale,
+        unscaled_dw2_ptr=unscaled.w2,
+        unscaled_db2_ptr=unscaled.b2,
+        dw2_ptr=grads.w2,
+        db2_ptr=grads.b2,
+        dscale_ptr=grads.scale,
+    )

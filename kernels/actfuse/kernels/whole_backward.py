@@ -1,37 +1,35 @@
-"""The whole MLP backward on a tile of rows: it computes z again and finishes dx.
+"""The whole MLP backward on a tile of rows: it recomputes z and finishes dx.
 
-The sums over rows that make the weights' gradients are in `weight_grads`.
+The gradients of the weights, which are sums over all rows, are in `weight_grads`.
 """
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from actfuse.kernels.hidden import activation_options, differentiate, load_param, store_parts
-from actfuse.kernels.launch import Tiles, cdiv, launch, split_width
-from actfuse.kernels.residual import (
-    band_rows,
-    input_options,
-    load_output_gradient,
-    needs_preparing,
-    norm_backward,
+from actfuse.kernels.config import TileConfig, cdiv, constants
+from actfuse.kernels.hidden import hidden_backward, load_param, store_z
+from actfuse.kernels.launch import launch
+from actfuse.kernels.partial_sums import PartialSums
+from actfuse.kernels.rows import (
+    input_backward,
+    load_branch_gradients,
     rows_per_sample,
-    store_input,
+    store_fc1_input,
 )
-from actfuse.kernels.sums import Sums
 from actfuse.kernels.tiles import (
     dot,
     load_tile,
     store_column_sums,
     store_tile,
-    widen,
-    zero_rows_outside,
+    to_fp32,
+    zero_padding_rows,
+    zeros,
 )
-from actfuse.kernels.whole_forward import accumulate, project
-from actfuse.operands import Operands, Settings
+from actfuse.kernels.whole_forward import accumulate, band_rows, fc1_tile, needs_preparing
+from actfuse.spec import Spec, Tensors
 
 
 @triton.jit(do_not_specialize=["rows", "per_sample"])
@@ -61,135 +59,149 @@ def whole_backward_kernel(
     dnorm_bias_ptr: tl.tensor,
     rows: tl.tensor,
     per_sample: tl.tensor,
-    D: tl.constexpr,
-    D0: tl.constexpr,
-    D1: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WIDTH0: tl.constexpr,
+    WIDTH1: tl.constexpr,
+    NORM: tl.constexpr,
     EPS: tl.constexpr,
-    OUT: tl.constexpr,
+    RESIDUAL: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
     OUT0: tl.constexpr,
     OUT1: tl.constexpr,
-    H: tl.constexpr,
+    HIDDEN: tl.constexpr,
     ACT: tl.constexpr,
     PRECISE: tl.constexpr,
     PER_UNIT: tl.constexpr,
     GATED: tl.constexpr,
-    R: tl.constexpr,
-    C: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     BAND: tl.constexpr,
     PREPARE: tl.constexpr,
 ) -> None:
-    """LayerNorm and the residual go BAND rows at a time, before and after the products. Their
-    results pass through this program's own rows of the transients, which L2 holds."""
-    slot = tl.program_id(0)
-    row = slot.to(tl.int64) * R
-    rows = tl.minimum(rows, row + R)
+    """The norm and the residual go BAND rows at a time, before and after the matmuls. Their
+    results pass through this program's own rows of temporary buffers, which stay in L2."""
+    split = tl.program_id(0)
+    row = split.to(tl.int64) * BLOCK_M
+    rows = tl.minimum(rows, row + BLOCK_M)
     if PREPARE:
-        sum0, sum1 = tl.full((BAND, OUT0), 0.0, tl.float32), tl.full((BAND, OUT1), 0.0, tl.float32)
-        # Addresses hoisted out of these loops would hold registers that the products need.
+        sum0, sum1 = zeros(BAND, OUT0), zeros(BAND, OUT1)
+        # Addresses hoisted out of these loops would hold registers that the matmuls need.
         for band in tl.range(row, rows, BAND, num_stages=1, disable_licm=True):
-            kept0, scaled0 = load_output_gradient(
-                dy_ptr, scale_ptr, keep_ptr, band, 0, rows, per_sample, OUT, BAND, OUT0
+            kept0, scaled0 = load_branch_gradients(
+                dy_ptr, scale_ptr, keep_ptr, band, 0, rows, per_sample, OUT_WIDTH, BAND, OUT0
             )
-            kept1, scaled1 = load_output_gradient(
-                dy_ptr, scale_ptr, keep_ptr, band, OUT0, rows, per_sample, OUT, BAND, OUT1
+            kept1, scaled1 = load_branch_gradients(
+                dy_ptr, scale_ptr, keep_ptr, band, OUT0, rows, per_sample, OUT_WIDTH, BAND, OUT1
             )
-            store_input(
-                x_ptr,
-                norm_weight_ptr,
-                norm_bias_ptr,
-                input_ptr,
-                band,
-                rows,
-                D,
-                D0,
-                D1,
-                EPS,
-                D,
-                BAND,
-            )
-            store_tile(kept_ptr, band, 0, rows, OUT, OUT, kept0)
-            store_tile(kept_ptr, band, OUT0, rows, OUT, OUT, kept1)
+            store_fc1_input(
+                x_ptr, norm_weight_ptr, norm_bias_ptr, input_ptr, band, rows,
+                WIDTH, WIDTH0, WIDTH1, NORM, EPS, BAND,
+            )  # fmt: skip
+            store_tile(kept_ptr, band, 0, rows, OUT_WIDTH, kept0)
+            store_tile(kept_ptr, band, OUT0, rows, OUT_WIDTH, kept1)
             if scale_ptr is not None:
-                store_tile(scaled_ptr, band, 0, rows, OUT, OUT, scaled0)
-                store_tile(scaled_ptr, band, OUT0, rows, OUT, OUT, scaled1)
-            sum0, sum1 = sum0 + widen(kept0), sum1 + widen(kept1)
-        store_column_sums(db2_ptr, slot, 0, OUT, sum0)
-        store_column_sums(db2_ptr, slot, OUT0, OUT, sum1)
+                store_tile(scaled_ptr, band, 0, rows, OUT_WIDTH, scaled0)
+                store_tile(scaled_ptr, band, OUT0, rows, OUT_WIDTH, scaled1)
+            sum0, sum1 = sum0 + to_fp32(kept0), sum1 + to_fp32(kept1)
+        store_column_sums(db2_ptr, split, 0, OUT_WIDTH, sum0)
+        store_column_sums(db2_ptr, split, OUT0, OUT_WIDTH, sum1)
         tl.debug_barrier()
 
-    x0 = load_tile(input_ptr, row, 0, rows, D, D, R, D0)
-    x1 = load_tile(input_ptr, row, D0, rows, D, D, R, D1)
-    dy0 = load_tile(scaled_ptr, row, 0, rows, OUT, OUT, R, OUT0)
-    dy1 = load_tile(scaled_ptr, row, OUT0, rows, OUT, OUT, R, OUT1)
+    x0 = load_tile(input_ptr, row, 0, rows, WIDTH, BLOCK_M, WIDTH0)
+    x1 = load_tile(input_ptr, row, WIDTH0, rows, WIDTH, BLOCK_M, WIDTH1)
+    dy0 = load_tile(scaled_ptr, row, 0, rows, OUT_WIDTH, BLOCK_M, OUT0)
+    dy1 = load_tile(scaled_ptr, row, OUT0, rows, OUT_WIDTH, BLOCK_M, OUT1)
     if not PREPARE:
-        store_column_sums(db2_ptr, slot, 0, OUT, widen(dy0))
-        store_column_sums(db2_ptr, slot, OUT0, OUT, widen(dy1))
-    d0, d1 = tl.full((R, D0), 0.0, tl.float32), tl.full((R, D1), 0.0, tl.float32)
-    for col in tl.range(0, H, C, disable_licm=True):
-        z, w0, w1 = project(x0, x1, w1_ptr, b1_ptr, col, D, H, C)
+        store_column_sums(db2_ptr, split, 0, OUT_WIDTH, to_fp32(dy0))
+        store_column_sums(db2_ptr, split, OUT0, OUT_WIDTH, to_fp32(dy1))
+    d0, d1 = zeros(BLOCK_M, WIDTH0), zeros(BLOCK_M, WIDTH1)
+    for col in tl.range(0, HIDDEN, BLOCK_N, disable_licm=True):
+        z, w0, w1 = fc1_tile(x0, x1, w1_ptr, b1_ptr, col, WIDTH, HIDDEN, BLOCK_N)
         up = z
         if GATED:
-            up, w_up0, w_up1 = project(x0, x1, w_up_ptr, b_up_ptr, col, D, H, C)
-        dh = dot(dy0, load_tile(w2_ptr, 0, col, OUT, H, H, OUT0, C), None)
-        dh = dot(dy1, load_tile(w2_ptr, OUT0, col, OUT, H, H, OUT1, C), dh)
-        a = load_param(param_ptr, col, H, C, PER_UNIT)
-        h, dz, dup, da = differentiate(z, up, a, dh, ACT, PRECISE, GATED)
-        store_tile(h_ptr, row, col, rows, H, H, h)
-        store_parts(dz_ptr, row, col, rows, H, dz, dup, GATED)
+            up, w_up0, w_up1 = fc1_tile(x0, x1, w_up_ptr, b_up_ptr, col, WIDTH, HIDDEN, BLOCK_N)
+        dh = dot(dy0, load_tile(w2_ptr, 0, col, OUT_WIDTH, HIDDEN, OUT0, BLOCK_N))
+        dh = dot(dy1, load_tile(w2_ptr, OUT0, col, OUT_WIDTH, HIDDEN, OUT1, BLOCK_N), dh)
+        a = load_param(param_ptr, col, HIDDEN, BLOCK_N, PER_UNIT)
+        h, dz, dup, da = hidden_backward(z, up, a, dh, ACT, PRECISE, GATED)
+        store_tile(h_ptr, row, col, rows, HIDDEN, h)
+        store_z(dz_ptr, row, col, rows, HIDDEN, dz, dup, GATED)
         if dparam_ptr is not None:
-            store_column_sums(dparam_ptr, slot, col, H, zero_rows_outside(da, row, rows))
-        d0, d1 = accumulate(dz, w0, w1, d0, d1, col, H)
+            store_column_sums(dparam_ptr, split, col, HIDDEN, zero_padding_rows(da, row, rows))
+        d0, d1 = accumulate(dz, w0, w1, d0, d1, col, HIDDEN)
         if GATED:
-            d0, d1 = accumulate(dup, w_up0, w_up1, d0, d1, col, H)
-    store_tile(dinput_ptr, row, 0, rows, D, D, d0)
-    store_tile(dinput_ptr, row, D0, rows, D, D, d1)
+            d0, d1 = accumulate(dup, w_up0, w_up1, d0, d1, col, HIDDEN)
+    store_tile(dinput_ptr, row, 0, rows, WIDTH, d0)
+    store_tile(dinput_ptr, row, WIDTH0, rows, WIDTH, d1)
 
-    if EPS is not None and dinput_ptr is not None:
+    if (NORM is not None or RESIDUAL) and dinput_ptr is not None:
         tl.debug_barrier()
-        norm_backward(
+        input_backward(
             dinput_ptr, x_ptr, norm_weight_ptr, dy_ptr, dx_ptr, dnorm_weight_ptr, dnorm_bias_ptr,
-            row, rows, BAND, D, D0, D1, EPS, BAND,
+            row, rows, BAND, WIDTH, WIDTH0, WIDTH1, NORM, EPS, RESIDUAL, BAND,
         )  # fmt: skip
 
 
-class Transients(NamedTuple):
-    """What backward hands on to the weights' gradients, in the products' type."""
+class Intermediates(NamedTuple):
+    """What `weight_grads` multiplies, in the matmuls' type."""
 
-    x: Tensor  # after LayerNorm
+    fc1_input: Tensor
     dy: Tensor  # times keep
-    h: Tensor | None
+    h: Tensor | None  # None if it is to be recomputed
     dz: Tensor | None
 
 
 def backward(
-    dy: Tensor, o: Operands, s: Settings, sums: Sums, tiles: Tiles, *, store_hidden: bool
-) -> Transients:
-    """Fill dx, and sum the gradients of the activation's parameter, b2 and LayerNorm."""
-    (rows, width), out_width, g = o.x.shape, o.out_width, sums.grads
+    dy: Tensor,
+    tensors: Tensors,
+    spec: Spec,
+    sums: PartialSums,
+    config: TileConfig,
+    *,
+    store_hidden: bool,
+) -> Intermediates:
+    """Fills dx, and sums the gradients of the activation's parameter, b2 and the norm."""
+    rows, grads = dy.shape[0], sums.grads
 
-    def transient(cols: int) -> Tensor:
-        return torch.empty((rows, cols), dtype=s.dtype, device=dy.device)
+    def temporary(cols: int) -> Tensor:
+        return dy.new_empty((rows, cols), dtype=spec.dtype)
 
-    prepare = needs_preparing(o, s)
-    x, kept = (transient(width), transient(out_width)) if prepare else (o.x, dy)
-    scaled = kept if o.scale is None else transient(out_width)
-    h, dz = (transient(o.hidden), transient(s.parts * o.hidden)) if store_hidden else (None, None)
-    dinput = transient(width) if s.eps is not None and g.reach_input else g.x
-    slots, (first, second) = cdiv(rows, tiles.rows), split_width(out_width)
+    prepare = needs_preparing(spec)
+    fc1_input = temporary(spec.width) if prepare else tensors.x
+    kept = temporary(spec.out_width) if prepare else dy
+    h, dz = (temporary(spec.hidden), temporary(spec.z_width)) if store_hidden else (None, None)
+    is_dx = not (spec.norm or spec.residual) or not grads.any_before_fc1
+    splits = cdiv(rows, config.block_m)
     launch(
         whole_backward_kernel,
-        slots,
-        *(o.x, o.w1, o.b1, o.w_up, o.b_up, o.param, o.w2, o.norm_weight, o.norm_bias, o.scale),
-        *(o.keep, dy, g.x, x, kept, scaled, h, dz, dinput),
-        *(sums.partials(slots, name) for name in ("param", "b2", "norm_weight", "norm_bias")),
-        *(rows, rows_per_sample(o)),
-        OUT=out_width,
-        OUT0=first,
-        OUT1=second,
-        BAND=band_rows(tiles, 4),
+        splits,
+        constants(whole_backward_kernel, spec, config),
+        x_ptr=tensors.x,
+        w1_ptr=tensors.w1,
+        b1_ptr=tensors.b1,
+        w_up_ptr=tensors.w_up,
+        b_up_ptr=tensors.b_up,
+        param_ptr=tensors.param,
+        w2_ptr=tensors.w2,
+        norm_weight_ptr=tensors.norm_weight,
+        norm_bias_ptr=tensors.norm_bias,
+        scale_ptr=tensors.scale,
+        keep_ptr=tensors.keep,
+        dy_ptr=dy,
+        dx_ptr=grads.x,
+        input_ptr=fc1_input,
+        kept_ptr=kept,
+        scaled_ptr=kept if tensors.scale is None else temporary(spec.out_width),
+        h_ptr=h,
+        dz_ptr=dz,
+        dinput_ptr=grads.x if is_dx else temporary(spec.width),
+        dparam_ptr=sums.allocate(splits, "param"),
+        db2_ptr=sums.allocate(splits, "b2"),
+        dnorm_weight_ptr=sums.allocate(splits, "norm_weight"),
+        dnorm_bias_ptr=sums.allocate(splits, "norm_bias"),
+        rows=rows,
+        per_sample=rows_per_sample(tensors, rows),
+        BAND=band_rows(config, 4),
         PREPARE=prepare,
-        **input_options(o, s),
-        **activation_options(o, s),
-        **tiles.options,
     )
-    return Transients(x, kept, h, dz)
+    return Intermediates(fc1_input, kept, h, dz)

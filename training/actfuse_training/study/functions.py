@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from actfuse.activations import get_activation
-from actfuse.formula.definitions import DEFINITIONS
+from actfuse.activations.formula.definitions import DEFINITIONS
 from actfuse.saturation import FLAT_BELOW, value_and_slope
 
 REACH = 20

@@ -1,0 +1,54 @@
+"""From a parsed formula to an `Activation`. Only this module's users pay for importing sympy."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from actfuse.activations.builtin import BUILT_IN
+from actfuse.activations.formula.codegen import outputs_of, reference_function, triton_function
+from actfuse.activations.formula.guards import keeping_nan, with_tails
+from actfuse.activations.formula.problems import problems
+from actfuse.activations.formula.rewrite import built_in, stable_form
+from actfuse.activations.formula.samples import Sample, kernel_samples, reference_samples, truths
+from actfuse.activations.formula.symbols import Expr, X
+from actfuse.activations.formula.syntax import Formula
+from actfuse.spec import Activation
+
+
+def build(formula: Formula) -> tuple[Activation, list[str]]:
+    """The activation, and what its user should be told about it."""
+    # A formula may first be met under torch.export, autocast or inference mode, or inside an op,
+    # where autograd is off. All of those are per thread, and the check needs plain eager PyTorch.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_build, formula).result()
+
+
+def _build(formula: Formula) -> tuple[Activation, list[str]]:
+    value = stable_form(formula)
+    known = truths(formula)
+    if all(sample.truth is None for sample in known):
+        raise ValueError(f"the formula {formula.text} is undefined for every x")
+    for name, same in BUILT_IN.items():
+        if value == built_in(name, X) and (same.param_init is None) == (formula.a is None):
+            found = problems(formula, kernel_samples(value, formula, known))
+            return replace(same, name=formula.text, param_init=formula.a), found
+
+    value = keeping_nan(value, formula)
+
+    def guarded_form(
+        measure: Callable[..., list[Sample]],
+    ) -> tuple[Expr, list[Sample], list[Sample]]:
+        before = measure(value, formula, known)
+        guarded = with_tails(value, before) if formula.a is None else value
+        return guarded, before, before if guarded == value else measure(guarded, formula, known)
+
+    # Apart, so that the kernel pays for no guard that only autograd's order of products needs.
+    eager, _, eager_samples = guarded_form(reference_samples)
+    fused, unguarded, samples = guarded_form(kernel_samples)
+    outputs = outputs_of(fused)
+    if not any(sample.is_inexact(0) or sample.hides_overflow() for sample in unguarded):
+        outputs[0] = value  # nor forward for one that only the derivative needs
+    worst = [e if e.is_broken() else k for e, k in zip(eager_samples, samples, strict=True)]
+    reference = reference_function(eager, formula.a is not None)
+    activation = Activation(formula.text, reference, triton_function(outputs), formula.a)
+    return activation, problems(formula, worst)

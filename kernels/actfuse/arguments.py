@@ -1,0 +1,216 @@
+"""Turns the arguments of each op into `Tensors` and a `Spec`, and refuses bad ones by name.
+
+The fused ops and their reference twins both start here.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actfuse.activations import get_activation
+from actfuse.spec import NORMS, WEIGHTS, Spec, Tensors
+
+MAX_WIDTH = 2**30
+MAX_NORM_WIDTH = 2**14  # the norm holds a whole row in registers
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_MAX_CACHED = 4096
+
+Weight = Tensor | tuple[Tensor, Tensor]
+Bias = Tensor | tuple[Tensor | None, Tensor | None] | None
+
+# By the settings and the tensors' metadata. Checking costs the host more than a small layer does.
+_checked: dict[tuple[Any, ...], Spec] = {}
+
+
+def bias_act(x: Tensor, bias: Tensor | None, act: str, param: Any) -> tuple[Tensors, Spec]:
+    _require_tensor("x", x)
+    dtype = x.dtype
+    # Under autocast the bias follows x, as a Linear's does.
+    if isinstance(bias, Tensor) and bias.dtype != dtype and _autocast_dtype(bias) is None:
+        dtype = torch.promote_types(dtype, bias.dtype)
+    tensors = Tensors(x=x, b1=bias, param=param)
+    return tensors, checked_spec(tensors, False, act=get_activation(act), dtype=dtype)
+
+
+def linear_act(
+    x: Tensor, weight: Tensor, bias: Tensor | None, act: str, param: Any
+) -> tuple[Tensors, Spec]:
+    _require_tensor("weight", weight)
+    return _with_matmuls(Tensors(x=x, w1=weight, b1=bias, param=param), act)
+
+
+def mlp(tensors: Tensors, act: str, gated: bool, **settings: Any) -> tuple[Tensors, Spec]:
+    """`tensors.w1` and `tensors.b1` may each still be a (gate, up) pair."""
+    if isinstance(tensors.w1, tuple | list) or isinstance(tensors.b1, tuple | list):
+        w1, w_up = _gate_and_up("w1", tensors.w1, gated)
+        b1, b_up = _gate_and_up("b1", tensors.b1, gated)
+        _require_tensor("w1[1]", w_up)
+        tensors = tensors._replace(w1=w1, b1=b1, w_up=w_up, b_up=b_up)
+    _require_tensor("w1", tensors.w1)
+    _require_tensor("w2", tensors.w2)
+    return _with_matmuls(tensors, act, gated=bool(gated), **settings)
+
+
+def norm_mlp(
+    tensors: Tensors, act: str, gated: bool, norm: str, eps: float
+) -> tuple[Tensors, Spec]:
+    if not isinstance(norm, str) or norm not in NORMS:
+        raise ValueError(f"norm must be one of {', '.join(map(repr, NORMS))}, found {norm!r}")
+    if not isinstance(eps, int | float) or not eps >= 0:
+        raise ValueError(f"eps must be a number of at least 0, found {eps!r}")
+    if isinstance(tensors.keep, Tensor) and tensors.keep.requires_grad:
+        raise ValueError("keep must be a constant, found a tensor that requires grad")
+    return mlp(tensors, act, gated, norm=norm, eps=float(eps), residual=True)
+
+
+def _with_matmuls(tensors: Tensors, act: str, **settings: Any) -> tuple[Tensors, Spec]:
+    _require_tensor("x", tensors.x)
+    autocast = _autocast_dtype(tensors.x)
+    dtype = autocast or tensors.x.dtype
+    casts = autocast is not None
+    return tensors, checked_spec(tensors, casts, act=get_activation(act), dtype=dtype, **settings)
+
+
+def _require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, found {type(value).__name__}")
+
+
+def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The type that `nn.Linear` would cast this tensor to, if any."""
+    kind = "cuda" if tensor.is_cuda else tensor.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind) or tensor.dtype == torch.float64:
+        return None
+    return torch.get_autocast_dtype(kind)
+
+
+def _gate_and_up(name: str, value: Any, gated: bool) -> tuple[Any, ...]:
+    if value is None:
+        return None, None
+    if isinstance(value, tuple | list):
+        if not gated or len(value) != 2:
+            raise TypeError(
+                f"{name} must be a tensor, or with gated=True a (gate, up) pair; "
+                f"found {len(value)} items with gated={gated}"
+            )
+        return tuple(value)
+    _require_tensor(name, value)
+    _require_even_rows(name, value)
+    return value.chunk(2)
+
+
+def _require_even_rows(name: str, packed: Tensor) -> None:
+    if packed.dim() == 0 or packed.shape[0] == 0 or packed.shape[0] % 2:
+        found = tuple(packed.shape)
+        raise ValueError(f"{name} must have an even number of rows if gated, found shape {found}")
+
+
+def describe(tensors: Tensors, **settings: Any) -> Spec:
+    """The spec of a call: the given settings, and the sizes and types that its tensors show."""
+    x, w1, w2, param = tensors.x, tensors.w1, tensors.w2, tensors.param
+    width = x.shape[-1] if x.dim() else 1
+    hidden = width if w1 is None else w1.shape[0]
+    if settings.get("gated") and tensors.w_up is None:
+        hidden = hidden // 2
+    return Spec(
+        dtypes=Tensors(*[None if tensor is None else tensor.dtype for tensor in tensors]),
+        width=width,
+        hidden=hidden,
+        out_width=hidden if w2 is None else w2.shape[0],
+        per_unit=param is not None and bool(param.numel() != 1),
+        transposed=not all(w is None or w.is_contiguous() for w in (w1, tensors.w_up, w2)),
+        **settings,
+    )
+
+
+def checked_spec(tensors: Tensors, casts: bool, **settings: Any) -> Spec:
+    """`describe`, after checking the tensors. With `casts`, weights may differ from x in type."""
+    if torch.compiler.is_compiling():
+        return _check(tensors, casts, settings)
+    try:
+        metadata = [
+            t if t is None else (t.shape, t.dtype, t.device, t.is_contiguous()) for t in tensors
+        ]
+        key = (casts, *settings.items(), *metadata)
+        spec = _checked.get(key)
+    except (AttributeError, TypeError):  # not a tensor, or one with a symbolic size
+        return _check(tensors, casts, settings)
+    if spec is None:
+        if len(_checked) >= _MAX_CACHED:
+            _checked.clear()
+        spec = _checked[key] = _check(tensors, casts, settings)
+    return spec
+
+
+def _user_names(tensors: Tensors) -> dict[str, str]:
+    """What the caller's op calls each tensor."""
+    names = {field: field for field in Tensors._fields}
+    if tensors.w2 is None:
+        names.update(w1="weight", b1="bias")
+    elif tensors.w_up is not None:
+        names.update(w1="w1[0]", w_up="w1[1]", b1="b1[0]", b_up="b1[1]")
+    return names
+
+
+def _check(tensors: Tensors, casts: bool, settings: dict[str, Any]) -> Spec:
+    x, names = tensors.x, _user_names(tensors)
+    for field, tensor in zip(Tensors._fields, tensors, strict=True):
+        if tensor is not None:
+            _check_type_and_device(names[field], tensor, x)
+            if field in WEIGHTS:
+                _check_weight(names[field], tensor, x, casts)
+    if settings.get("gated") and tensors.w_up is None:
+        _require_even_rows("w1", tensors.w1)
+    spec = describe(tensors, **settings)
+    _check_sizes(tensors, spec)
+    _check_param(tensors.param, spec)
+    shapes = spec.shapes(tuple(x.shape[:-1]))
+    for field, tensor, shape in zip(Tensors._fields, tensors, shapes, strict=True):
+        if tensor is not None and field != "x" and tensor.shape != shape:
+            raise ValueError(f"{names[field]} must have shape {shape}, found {tuple(tensor.shape)}")
+    if spec.dtypes.scale == torch.float64 and x.dtype != torch.float64:
+        raise TypeError(f"scale must not be float64 unless x is, found x in {x.dtype}")
+    return spec
+
+
+def _check_type_and_device(name: str, tensor: Tensor, x: Tensor) -> None:
+    _require_tensor(name, tensor)
+    if tensor.dtype not in _FLOATS:
+        raise TypeError(
+            f"{name} must be float32, float16, bfloat16 or float64, found {tensor.dtype}"
+        )
+    if tensor.device != x.device:
+        raise ValueError(f"{name} must be on x's device, {x.device}, found {tensor.device}")
+
+
+def _check_weight(name: str, weight: Tensor, x: Tensor, casts: bool) -> None:
+    if weight.dim() != 2 or weight.shape[0] == 0:
+        raise ValueError(f"{name} must have shape (outputs, inputs), found {tuple(weight.shape)}")
+    if weight.dtype != x.dtype and (not casts or weight.dtype == torch.float64):
+        raise TypeError(
+            f"{name} must have x's dtype, {x.dtype}, or both must fall under autocast; "
+            f"found {weight.dtype}"
+        )
+
+
+def _check_sizes(tensors: Tensors, spec: Spec) -> None:
+    x, limit = tensors.x, MAX_NORM_WIDTH if spec.norm else MAX_WIDTH
+    if spec.width > limit or (spec.has_fc1 and (x.dim() == 0 or spec.width == 0)):
+        raise ValueError(
+            f"x must have a last axis of 1 to {limit} elements, found shape {tuple(x.shape)}"
+        )
+    if spec.residual and spec.out_width != spec.width:
+        raise ValueError(f"w2 must have {spec.width} rows to be added to x, found {spec.out_width}")
+    if tensors.keep is not None and x.dim() < 2:
+        raise ValueError(f"x must have a batch axis for keep, found shape {tuple(x.shape)}")
+
+
+def _check_param(param: Tensor | None, spec: Spec) -> None:
+    name, hidden = spec.act.name, spec.hidden
+    if spec.act.param_init is None:
+        if param is not None:
+            raise ValueError(f"param must be None: {name!r} has no learnable parameter")
+    elif param is None or param.shape not in ((1,), (hidden,)):
+        found = None if param is None else tuple(param.shape)
+        raise ValueError(f"param must have shape (1,) or ({hidden},) for {name!r}, found {found}")

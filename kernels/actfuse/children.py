@@ -1,0 +1,178 @@
+"""An MLP as the child modules of some module, and when the kernels may stand in for them.
+
+A fused op reads the children's weights and never calls them. That is right only while calling them
+would do nothing else, so `FusedMlp` and the modules from `fuse` both ask here on every call.
+"""
+
+import enum
+import warnings
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from actfuse import _private
+
+# Any other subclass (quantised, sharded, lazy) has arithmetic of its own.
+_PLAIN_TENSORS = (Tensor, nn.Parameter, *_private.TRACING_TENSOR_TYPES)
+
+
+class Cause(enum.Enum):
+    REPLACED = "has been replaced"
+    HOOKED = "has hooks"
+    SPECIAL_WEIGHTS = "has quantised or sharded weights"
+    CHANGED = "has changed"
+    NEW_CHILDREN = "has had its layers changed"
+
+
+class Obstacle(NamedTuple):
+    """Why a fused op would not do what the modules themselves do."""
+
+    subject: str
+    cause: Cause
+
+    def __str__(self) -> str:
+        return f"{self.subject} {self.cause.value}"
+
+    def warn(self, module_name: str, advice: str = "") -> None:
+        """A hook is no news: it asks to see the layers run, and often for one call only."""
+        if self.cause is not Cause.HOOKED and not torch.compiler.is_compiling():
+            warnings.warn(f"{module_name} runs unfused: {self}{advice}", stacklevel=3)
+
+
+def child(module: Any, path: str) -> Any:
+    """The submodule at a dotted path, `module` itself for "", or None if there is none."""
+    if "." not in path:
+        return _private.own_modules(module).get(path) if path else module
+    for name in path.split("."):
+        module = None if module is None else _private.own_modules(module).get(name)
+    return module
+
+
+def tensor_at(module: nn.Module, path: str) -> Tensor:
+    parent, _, name = path.rpartition(".")
+    return getattr(child(module, parent), name)
+
+
+def hooked(module: Any) -> bool:
+    """Whether calling `module` does more than run its class's `forward`."""
+    return _private.has_hooks(module) or "forward" in module.__dict__
+
+
+def is_plain(tensor: Any) -> bool:
+    return (
+        type(tensor) in _PLAIN_TENSORS and not tensor.is_nested and tensor.layout == torch.strided
+    )
+
+
+def passes_through(module: Any) -> bool:
+    """Whether `module` now returns its input unchanged."""
+    kind = type(module)
+    idle = kind is nn.Identity or (kind is nn.Dropout and (module.p == 0 or not module.training))
+    return idle and not hooked(module)
+
+
+def global_obstacle() -> Obstacle | None:
+    return Obstacle("every module", Cause.HOOKED) if _private.has_global_hooks() else None
+
+
+def module_obstacle(module: Any, kind: type, name: str) -> Obstacle | None:
+    """Why calling `module` would not be the same as running the `forward` of `kind`."""
+    if type(module) is not kind:  # a parametrisation changes the class too
+        return Obstacle(name, Cause.REPLACED)
+    return Obstacle(name, Cause.HOOKED) if hooked(module) else None
+
+
+def _weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
+    parameters = _private.own_parameters(layer)
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return layer.weight, layer.bias  # FSDP makes them plain attributes during a pass
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A layer that computes x @ W.T + b. Paths here and below start at the owning module."""
+
+    path: str
+    kind: type[nn.Module]
+    transposed: bool  # the weight is stored as (in, out)
+
+    def obstacle(self, owner: nn.Module) -> Obstacle | None:
+        layer = child(owner, self.path)
+        if obstacle := module_obstacle(layer, self.kind, self.path):
+            return obstacle
+        weight, bias = _weight_and_bias(layer)
+        plain = is_plain(weight) and weight.is_floating_point() and (bias is None or is_plain(bias))
+        return None if plain else Obstacle(self.path, Cause.SPECIAL_WEIGHTS)
+
+    def tensors(self, owner: nn.Module) -> tuple[Tensor, Tensor | None]:
+        weight, bias = _weight_and_bias(child(owner, self.path))
+        return weight.t() if self.transposed else weight, bias
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """Where the parts of one MLP are. Pickled modules from `fuse` hold these fields."""
+
+    first: Linear  # its output, or half of it, is the pre-activation
+    act: str
+    param: str | None
+    up: Linear | None = None  # the other factor of a gated MLP with two weights
+    half: int | None = None  # with one packed weight, the half that is activated
+    between: tuple[str, ...] = ()  # the modules from the hidden tensor to `last`
+    last: Linear | None = None
+
+    def fuses_last(self, owner: nn.Module) -> bool:
+        """Whether the last layer can now join the first in one op."""
+        for path in self.between:
+            if not passes_through(child(owner, path)):
+                return False
+        return self.last is not None and self.last.obstacle(owner) is None
+
+    def learnable(self, owner: nn.Module) -> Tensor | None:
+        if self.param is None:
+            return None
+        param = tensor_at(owner, self.param)
+        return param if param.dim() == 1 else param.reshape(-1)
+
+    def gate_and_up(self, owner: nn.Module) -> tuple[Any, Any]:
+        """The weights and the biases of a gated MLP, each as (gate, up)."""
+        w, b = self.first.tensors(owner)
+        if self.up is not None:
+            w_up, b_up = self.up.tensors(owner)
+            return (w, w_up), (b, b_up)
+        weights, biases = w.chunk(2), (None, None) if b is None else b.chunk(2)
+        return (weights[::-1], biases[::-1]) if self.half else (weights, biases)
+
+    def arguments(self, owner: nn.Module) -> dict[str, Any]:
+        """What `actfuse.mlp` takes beside x."""
+        assert self.last is not None
+        paired = self.up is not None or self.half == 1
+        w1, b1 = self.gate_and_up(owner) if paired else self.first.tensors(owner)
+        w2, b2 = self.last.tensors(owner)
+        return {
+            "w1": w1,
+            "b1": b1,
+            "w2": w2,
+            "b2": b2,
+            "act": self.act,
+            "param": self.learnable(owner),
+            "gated": paired or self.half is not None,
+        }
+
+    def run(self, owner: nn.Module, x: Tensor, ops: Any) -> Tensor:
+        """As much as can be fused. `ops` is `actfuse.ops` or `actfuse.reference`."""
+        if self.fuses_last(owner):
+            return ops.mlp(x, **self.arguments(owner))
+        param = self.learnable(owner)
+        if self.up is None and self.half is None:
+            y = ops.linear_act(x, *self.first.tensors(owner), self.act, param=param)
+        else:
+            (w, w_up), (b, b_up) = self.gate_and_up(owner)
+            y = ops.linear_act(x, w, b, self.act, param=param) * F.linear(x, w_up, b_up)
+        for path in self.between:
+            y = child(owner, path)(y)
+        return y if self.last is None else child(owner, self.last.path)(y)

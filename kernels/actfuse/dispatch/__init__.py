@@ -1,0 +1,1 @@
+"""Chooses how a layer runs, and puts its forward and backward passes together from kernels."""

@@ -1,0 +1,157 @@
+"""Which paths apply to a layer, and the tile sizes that are worth timing on each GPU.
+
+tests/kernels/test_compiled.py checks that each candidate for the study's shapes uses the tensor
+cores, and fits the shared memory and the registers of its GPU.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from actfuse.dispatch.plans import PATHS, SIMPLE, Plan, Step
+from actfuse.kernels.config import TileConfig, interpreter_block_m, next_power_of_two
+from actfuse.spec import Spec
+
+WHOLE_FORWARD_WIDTH = 384
+WHOLE_BACKWARD_WIDTH = 192  # beyond it, dx no longer fits in registers beside z and dz
+
+
+class Candidates(NamedTuple):
+    """Steps, the most fused first. Any backward step can follow any forward step."""
+
+    forward: list[Step]
+    backward: list[Step]
+
+    def first_plan(self, path: str) -> Plan:
+        """Each pass's first step on `path`, or else on the next simpler path that has one."""
+        allowed = PATHS[PATHS.index(path) :]
+        forward, backward = (next(s for s in steps if s.path in allowed) for steps in self)
+        return Plan(forward, backward)
+
+
+def _widest(spec: Spec) -> int:
+    return max(spec.width, spec.out_width)
+
+
+def forward_paths(spec: Spec) -> list[str]:
+    if not spec.has_fc1:
+        return ["simple"]
+    whole = spec.has_fc2 and _widest(spec) <= WHOLE_FORWARD_WIDTH
+    return list(PATHS if whole else PATHS[1:])
+
+
+def backward_paths(spec: Spec) -> list[str]:
+    if not spec.has_fc2:
+        return ["simple"]
+    if _widest(spec) > WHOLE_BACKWARD_WIDTH:
+        return ["epilogue", "simple"]
+    recompute = [] if spec.gated or spec.dtypes.scale is not None else ["recompute"]
+    return ["whole", *recompute, "epilogue", "simple"]
+
+
+def _step(path: str, *configs: TileConfig) -> Step:
+    return Step(path, configs)
+
+
+def _fp32_steps() -> Candidates:
+    """Small tiles, because fp32 matmuls do without tensor cores."""
+    epilogue = _step("epilogue", TileConfig(block_m=32, block_n=32, block_k=16, num_stages=2))
+    small = TileConfig(block_m=16, block_n=16, num_stages=1)
+    return Candidates(
+        [_step("whole", small._replace(block_out=192)), epilogue],
+        [_step("whole", small, small), _step("recompute", small, small), epilogue],
+    )
+
+
+def _portable_steps(spec: Spec) -> Candidates:
+    """Within the 99 KB of shared memory that every GPU from sm_80 on has."""
+    gates = 2 if spec.gated else 1  # a gate doubles the tiles of z
+    if _widest(spec) <= 192:
+        whole = TileConfig(block_m=64, block_n=32 // gates, block_out=192, num_stages=2)
+    else:
+        whole = TileConfig(block_m=32, block_n=16, block_out=192, num_stages=2)
+    epilogue = _step("epilogue", TileConfig(block_m=128, block_n=64 // gates, block_k=32))
+    dx = TileConfig(block_m=64, block_n=16, num_stages=2)
+    dw = TileConfig(block_m=32, block_n=64)
+    return Candidates([_step("whole", whole), epilogue], [_step("whole", dx, dw), epilogue])
+
+
+def _hopper_whole_forward(spec: Spec) -> list[Step]:
+    """The first fills an SM on its own, and the second suits few rows."""
+    gates = 2 if spec.gated else 1
+    if _widest(spec) <= 96:
+        large = TileConfig(block_m=128, block_n=64 // gates, block_out=96, num_warps=8)
+        small = TileConfig(block_m=64, block_n=64 // gates, block_out=96)
+    elif _widest(spec) <= 192:
+        large = TileConfig(block_m=128, block_n=64 // gates, block_out=192, num_warps=8)
+        small = TileConfig(block_m=64, block_n=32, block_out=192)
+    else:
+        large = TileConfig(block_m=128, block_n=32 // gates, block_out=192, num_warps=8)
+        small = TileConfig(block_m=64, block_n=32, block_out=128)
+    return [_step("whole", large), _step("whole", small)]
+
+
+def _hopper_whole_backward(spec: Spec) -> list[Step]:
+    # A gate, a parameter's gradient and the norm each take registers. Any one of them makes the
+    # widest tiles spill with some activation, and two of them the next size too.
+    learnable = spec.act.param_init is not None
+    register_pressure = 2 * spec.gated + learnable + (spec.norm is not None)
+    if _widest(spec) <= 96:
+        large = TileConfig(block_m=128, block_n=32 if register_pressure else 64, num_warps=8)
+        small = TileConfig(block_m=64, block_n=16 if spec.gated else 32)
+    else:
+        large = TileConfig(block_m=128, block_n=32 if register_pressure < 2 else 16, num_warps=8)
+        small = TileConfig(block_m=64, block_n=32, num_stages=2)
+        if register_pressure:
+            small = TileConfig(block_m=64, block_n=16)
+    steps = [
+        _step("whole", large, TileConfig(block_m=64, block_n=128, num_warps=8, num_stages=4)),
+        _step("whole", small, TileConfig(block_m=64, block_n=64)),
+    ]
+    if _widest(spec) <= 96:  # beyond it, the gradients of both weights do not fit in registers
+        steps.append(_step("recompute", large, TileConfig(block_m=32, block_n=64, num_stages=4)))
+    return steps
+
+
+def _hopper_steps(spec: Spec) -> Candidates:
+    gates = 2 if spec.gated else 1
+    epilogues = [TileConfig(block_m=64, block_n=64, block_k=64, num_stages=4)]
+    if _widest(spec) > 192:
+        epilogues.insert(0, TileConfig(block_m=128, block_n=128 // gates, block_k=64, num_warps=8))
+    forward_only = []
+    if _widest(spec) > 384:
+        forward_only = [TileConfig(block_m=128, block_n=256 // gates, block_k=64, num_warps=8)]
+    return Candidates(
+        _hopper_whole_forward(spec) + [_step("epilogue", c) for c in forward_only + epilogues],
+        _hopper_whole_backward(spec) + [_step("epilogue", c) for c in epilogues],
+    )
+
+
+def _that_apply(steps: Candidates, spec: Spec) -> Candidates:
+    return Candidates(
+        [*(step for step in steps.forward if step.path in forward_paths(spec)), SIMPLE],
+        [*(step for step in steps.backward if step.path in backward_paths(spec)), SIMPLE],
+    )
+
+
+@functools.cache
+def candidates(spec: Spec, arch: int) -> Candidates:
+    """For a GPU of the given compute capability, such as 90 for sm_90."""
+    if spec.dtype == torch.float32:
+        return _that_apply(_fp32_steps(), spec)
+    return _that_apply(_hopper_steps(spec) if arch == 90 else _portable_steps(spec), spec)
+
+
+def interpreter_candidates(spec: Spec, rows: int) -> Candidates:
+    """One step for each path. The tiles are large, since the interpreter's cost is per program."""
+    block_n = min(max(16, next_power_of_two(spec.hidden)), 512)
+    width = min(max(16, next_power_of_two(_widest(spec) if spec.has_fc2 else spec.width)), 512)
+    config = TileConfig(max(16, interpreter_block_m(rows, max(block_n, width))), block_n)
+    config = config._replace(num_stages=1)
+    epilogue = _step("epilogue", config._replace(block_k=width))
+    steps = Candidates(
+        [_step("whole", config._replace(block_out=width)), epilogue],
+        [_step("whole", config, config), _step("recompute", config, config), epilogue],
+    )
+    return _that_apply(steps, spec)

@@ -1,0 +1,105 @@
+"""Tile sizes, grid sizes, and the compile-time arguments that the kernels share."""
+
+import functools
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+
+from actfuse.kernels.launch import INTERPRETED
+from actfuse.spec import Spec
+
+
+class TileConfig(NamedTuple):
+    """How a kernel divides its work among programs."""
+
+    block_m: int  # rows of a tile
+    block_n: int  # columns of a tile; in the matmul kernels, hidden units
+    block_k: int = 0  # epilogue kernels: the depth of one step of a matmul
+    block_out: int = 0  # whole-MLP forward: the output columns of one program
+    num_warps: int = 4
+    num_stages: int = 3
+
+
+@functools.cache
+def constants(kernel: Any, spec: Spec, config: TileConfig) -> dict[str, Any]:
+    """The compile-time arguments in `kernel`'s signature, and its launch options."""
+    width0, width1 = split_width(spec.width)
+    out0, out1 = split_width(min(spec.out_width, config.block_out or spec.out_width))
+    known = {
+        "WIDTH": spec.width,
+        "HIDDEN": spec.hidden,
+        "OUT_WIDTH": spec.out_width,
+        # A row of x, or of y, is held as two tiles with these numbers of columns.
+        "WIDTH0": width0,
+        "WIDTH1": width1,
+        "OUT0": out0,
+        "OUT1": out1,
+        "ACT": spec.act.kernel,
+        "PRECISE": spec.dtype == torch.float32,  # the activation must keep fp32's digits
+        "PER_UNIT": spec.per_unit,
+        "GATED": spec.gated,
+        "NORM": spec.norm,
+        "EPS": spec.eps,
+        "RESIDUAL": spec.residual,
+        "BLOCK_M": config.block_m,
+        "BLOCK_N": config.block_n,
+        "BLOCK_K": config.block_k,
+    }
+    names = inspect.signature(kernel.fn).parameters
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    return {name: value for name, value in known.items() if name in names} | options
+
+
+def cdiv(count: int, size: int) -> int:
+    """As `triton.cdiv`, without the microsecond that its wrapper adds to every call."""
+    return -(-count // size)
+
+
+def next_power_of_two(count: int) -> int:
+    """The smallest power of two that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def split_width(width: int) -> tuple[int, int]:
+    """Two tile widths that cover `width`: 192 is 128 + 64, where one tile would pad it to 256."""
+    first = max(16, next_power_of_two(width) // 2)
+    return first, max(16, next_power_of_two(width - first))
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    """The GPU's number of SMs. Without a GPU, a few: enough to exercise the partial sums."""
+    if INTERPRETED or device.type != "cuda":
+        return 4
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def interpreter_block_m(rows: int, cols: int) -> int:
+    """The cheapest tile height for the interpreter, where a program costs about 2^18 elements."""
+    heights = [1 << n for n in range(14) if cols << n <= 2**20 or n == 0]
+    return min(heights, key=lambda height: cdiv(rows, height) * (2**18 + height * cols))
+
+
+def elementwise_config(rows: int, width: int, area: int = 4096) -> TileConfig:
+    """For a memory-bound kernel. The default area gives each of 128 threads 32 elements."""
+    if INTERPRETED:
+        block_n = min(next_power_of_two(width), 2**12)
+        return TileConfig(block_m=interpreter_block_m(rows, block_n), block_n=block_n)
+    return _elementwise_config(width, area)
+
+
+@functools.cache
+def _elementwise_config(width: int, area: int) -> TileConfig:
+    """The tile width that pads least. At a tie, the widest."""
+    block_n = min((128, 64, 32), key=lambda cols: cdiv(width, cols) * (cols + 1))
+    return TileConfig(block_m=area // block_n, block_n=block_n)
+
+
+def elementwise_splits(rows: int, width: int, config: TileConfig, device: torch.device) -> int:
+    """Among how many programs a memory-bound kernel with column sums divides the rows.
+
+    Twelve programs for each SM make whole waves whether 2, 3, 4 or 6 of them fit on one.
+    """
+    wanted = 12 * multiprocessors(device) // cdiv(width, config.block_n)
+    return max(1, min(cdiv(rows, config.block_m), wanted))

@@ -1,0 +1,47 @@
+"""Makes a call's route a constant of a traced graph. Only tracing imports this module."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+
+from actfuse.activations import get_activation
+from actfuse.dispatch import selection
+from actfuse.dispatch.saved import route_for
+from actfuse.dispatch.search import MANY_ROWS
+from actfuse.spec import Spec, Tensors
+
+
+def constant_route(
+    spec: Spec, device: torch.device, rows: int, wanted: Tensors
+) -> tuple[str, bool, bool]:
+    """A `Route`, with its plan as text.
+
+    A graph for any number of rows takes the plan for many, and so needs no guard on that number.
+    """
+    if not spec.has_fc1:  # it has one plan, so its width can stay symbolic
+        return "simple simple", False, False
+    rows = operator.index(rows) if has_static_value(rows) else MANY_ROWS
+    # `operator.index` and `guard_scalar` turn symbolic numbers into constants of the graph.
+    constants = spec._replace(
+        act=spec.act.name,  # type: ignore[arg-type]
+        dtypes=tuple(spec.dtypes),  # type: ignore[arg-type]
+        width=operator.index(spec.width),
+        hidden=operator.index(spec.hidden),
+        out_width=operator.index(spec.out_width),
+        per_unit=True if spec.per_unit else False,  # noqa: SIM210 (`bool` would stay symbolic)
+        eps=guard_scalar(spec.eps),
+    )
+    return _route(tuple(constants), device, rows, tuple(wanted))
+
+
+@torch.compiler.assume_constant_result
+def _route(
+    fields: tuple[Any, ...], device: torch.device, rows: int, wanted: tuple[bool, ...]
+) -> tuple[str, bool, bool]:
+    """Dynamo can pass such a function only plain tuples and strings."""
+    plain: Any = Spec(*fields)
+    spec = plain._replace(act=get_activation(plain.act), dtypes=Tensors(*plain.dtypes))
+    route = route_for(selection.plan_for(spec, device, rows), spec, Tensors(*wanted))
+    return str(route.plan), route.keep_z, route.mlp_only

@@ -1,0 +1,140 @@
+"""What an op is: one record of tensors, one table of their shapes, and one record of settings.
+
+All four ops are special cases of
+
+    y = x + keep * scale * (act(norm(x) @ w1.T + b1) @ w2.T + b2)
+
+Throughout the package, z is the pre-activation, h = act(z) is the hidden tensor, and fc1 and fc2
+are the two matmuls. The gradient of a tensor t is called dt.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+NORMS = ("layer",)
+
+Reference = Callable[[Tensor, Any], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Activation:
+    name: str
+    reference: Reference  # (z, param) -> h, in PyTorch
+    kernel: Any  # the Triton function that the kernels inline
+    param_init: float | None = None  # None if it has no learnable parameter
+
+
+class Tensors(NamedTuple):
+    """One value for each tensor of an op: the tensor itself, or its gradient, type or shape.
+
+    A field is None if the op lacks that tensor. In a gated MLP, h = act(z) * up. There `w1` and
+    `b1` make both z and up ("packed"), unless `w_up` and `b_up` make up.
+    """
+
+    x: Any = None
+    w1: Any = None
+    b1: Any = None
+    w_up: Any = None
+    b_up: Any = None
+    param: Any = None
+    w2: Any = None
+    b2: Any = None
+    norm_weight: Any = None
+    norm_bias: Any = None
+    scale: Any = None
+    keep: Any = None
+
+    @property
+    def any_before_fc1(self) -> bool:
+        """For gradients: True if backward must compute the gradient of fc1's input."""
+        return not (self.x is None and self.norm_weight is None and self.norm_bias is None)
+
+    def unpacked(self, spec: "Spec") -> "Tensors":
+        """With the second half of a packed `w1` and `b1` as views in `w_up` and `b_up`."""
+        if not spec.packed:
+            return self
+        w1, w_up = (None, None) if self.w1 is None else self.w1.chunk(2)
+        b1, b_up = (None, None) if self.b1 is None else self.b1.chunk(2)
+        return self._replace(w1=w1, b1=b1, w_up=w_up, b_up=b_up)
+
+
+# Each tensor's axes, by the names in `Spec.shapes`. The argument checks and the example inputs
+# follow this table.
+SHAPES = Tensors(
+    x=("...", "width"),
+    w1=("fc1_outputs", "width"),
+    b1=("fc1_outputs",),
+    w_up=("hidden", "width"),
+    b_up=("hidden",),
+    param=("params",),
+    w2=("out_width", "hidden"),
+    b2=("out_width",),
+    norm_weight=("width",),
+    norm_bias=("width",),
+    scale=("out_width",),
+    keep=("batch",),
+)
+WEIGHTS = ("w1", "w_up", "w2")
+
+
+class Spec(NamedTuple):
+    """Everything about a call except its number of rows, its device and its values."""
+
+    act: Activation
+    dtype: torch.dtype  # of the matmuls' operands, and of z and h in memory
+    dtypes: Tensors  # of each tensor as the caller gave it
+    width: int  # of x
+    hidden: int  # of h
+    out_width: int  # of y
+    gated: bool = False
+    per_unit: bool = False  # the activation has one parameter for each hidden unit
+    transposed: bool = False  # some weight is not contiguous
+    norm: str | None = None  # one of NORMS
+    eps: float = 0.0  # of the norm
+    residual: bool = False  # y = x + keep * scale * branch
+
+    @property
+    def has_fc1(self) -> bool:
+        return self.dtypes.w1 is not None
+
+    @property
+    def has_fc2(self) -> bool:
+        return self.dtypes.w2 is not None
+
+    @property
+    def packed(self) -> bool:
+        return self.gated and self.dtypes.w_up is None
+
+    @property
+    def z_width(self) -> int:
+        """Columns of the pre-activation in memory. With a gate, up lies beside z."""
+        return 2 * self.hidden if self.gated else self.hidden
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        """The type of y, by PyTorch's rules of promotion."""
+        if not self.residual:
+            return self.dtype
+        dtype = torch.promote_types(self.dtype, self.dtypes.x)
+        return dtype if self.dtypes.scale is None else torch.promote_types(dtype, self.dtypes.scale)
+
+    def shapes(self, leading: tuple[int, ...]) -> Tensors:
+        """The shape of each tensor that the op has, given the axes of x before the last."""
+        sizes = {
+            "...": leading,
+            "batch": leading[:1],
+            "width": (self.width,),
+            "fc1_outputs": (self.z_width if self.packed else self.hidden,),
+            "hidden": (self.hidden,),
+            "params": (self.hidden if self.per_unit else 1,),
+            "out_width": (self.out_width,),
+        }
+        shapes = [
+            None if dtype is None else tuple([size for axis in axes for size in sizes[axis]])
+            for axes, dtype in zip(SHAPES, self.dtypes, strict=True)
+        ]
+        return Tensors(*shapes)
