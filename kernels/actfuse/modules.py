@@ -25,6 +25,7 @@ from actfuse.children import (
 _NORMS = {
     "torch.nn.modules.normalization.LayerNorm": "layer",
     "timm.layers.norm.LayerNorm": "layer",
+    "torch.nn.modules.normalization.RMSNorm": "rms",
 }
 _FC1, _FC2 = Linear("fc1", nn.Linear, False), Linear("fc2", nn.Linear, False)
 
@@ -163,15 +164,19 @@ class FusedMlp(NotScriptable, nn.Module):
         self, x: Tensor, norm: nn.Module, scale: Tensor | None = None, keep: Tensor | None = None
     ) -> Tensor:
         """x + keep * scale * self(norm(x)), through `actfuse.norm_mlp` if that is the same."""
-        mlp, norm_arguments = self._as_one_op(), _norm_arguments(norm)
+        mlp, norm_arguments = self._as_one_op(), _norm_arguments(norm, x)
         if mlp is None or norm_arguments is None or hooked(self) or not is_plain(x):
             return reference.add_residual(x, self(norm(x)), scale, keep)
         return ops.norm_mlp(x, scale=scale, keep=keep, **norm_arguments, **mlp.arguments(self))
 
 
-def _norm_arguments(norm: Any) -> dict[str, Any] | None:
+def _norm_arguments(norm: Any, x: Tensor) -> dict[str, Any] | None:
     """What `actfuse.norm_mlp` takes for this norm, or None if it cannot stand in for it."""
     kind = _NORMS.get(f"{type(norm).__module__}.{type(norm).__name__}")
     if kind is None or hooked(norm) or len(norm.normalized_shape) != 1:
         return None
-    return {"norm_weight": norm.weight, "norm_bias": norm.bias, "eps": norm.eps}
+    eps = norm.eps
+    if eps is None:  # RMSNorm's default: the machine epsilon of the type that it computes in
+        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    bias = norm.bias if kind == "layer" else None
+    return {"norm": kind, "norm_weight": norm.weight, "norm_bias": bias, "eps": eps}

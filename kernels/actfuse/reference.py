@@ -28,7 +28,11 @@ def fc1_input(tensors: Tensors, spec: Spec) -> Tensor:
         if mixed_types and x.dtype.itemsize == 2:
             x = x.float()
         weight, bias = _cast_like(tensors.norm_weight, x), _cast_like(tensors.norm_bias, x)
-        x = F.layer_norm(x, x.shape[-1:], weight, bias, spec.eps)
+        if spec.norm == "layer":
+            x = F.layer_norm(x, x.shape[-1:], weight, bias, spec.eps)
+        else:
+            x = F.rms_norm(x, x.shape[-1:], weight, spec.eps)
+            x = x if bias is None else x + bias
     return x.to(spec.dtype)
 
 
@@ -107,6 +111,7 @@ def norm_mlp(
     b2: Tensor | None,
     act: str,
     *,
+    norm: str = "layer",
     eps: float = 1e-5,
     scale: Tensor | None = None,
     keep: Tensor | None = None,
@@ -118,4 +123,4 @@ def norm_mlp(
         x=x, w1=w1, b1=b1, w2=w2, b2=b2, param=param,
         norm_weight=norm_weight, norm_bias=norm_bias, scale=scale, keep=keep,
     )  # fmt: skip
-    return evaluate(*arguments.norm_mlp(tensors, act, gated, "layer", eps))
+    return evaluate(*arguments.norm_mlp(tensors, act, gated, norm, eps))

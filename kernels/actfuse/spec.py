@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-NORMS = ("layer",)
+NORMS = ("layer", "rms")
 
 Reference = Callable[[Tensor, Any], Tensor]
 

@@ -33,6 +33,7 @@ def make(op, device, dtype=torch.float32, *, lead=(3, 7), width=24, hidden=40, *
     options = {"per_unit": True, "scaled": op == "norm_mlp"} | options
     spec = example_spec(op, act, width, hidden, dtype, **options)
     call = {"act": act} | ({"gated": spec.gated} if spec.has_fc2 else {})
+    call |= {"norm": spec.norm} if spec.norm else {}
     for name, tensor in example_tensors(spec, lead, "cpu")._asdict().items():
         if tensor is not None:
             leaf = tensor.to(device).requires_grad_(name != "keep")

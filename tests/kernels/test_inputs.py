@@ -322,6 +322,7 @@ def changed(name, change):
         ("norm_mlp", changed("keep", lambda k: k > 0), TypeError, "keep .*bool"),
         ("norm_mlp", changed("keep", lambda k: k.requires_grad_()), ValueError, "keep .*grad"),
         ("norm_mlp", lambda c: c | {"w2": c["w2"][1:], "b2": None}, ValueError, "w2 .*24.*23"),
+        ("norm_mlp", changed("norm", lambda _: "batch"), ValueError, "norm .*'rms'.*'batch'"),
         ("norm_mlp", lambda c: c | {"eps": -1}, ValueError, "eps .*-1"),
     ],
 )

@@ -111,6 +111,8 @@ def hooked_norm(width):
         (nn.LayerNorm, True),
         (timm.layers.LayerNorm, True),
         (functools.partial(nn.LayerNorm, elementwise_affine=False), True),
+        (nn.RMSNorm, True),
+        (functools.partial(nn.RMSNorm, eps=0.1, elementwise_affine=False), True),
         (WeightPlusOne, False),
         (hooked_norm, False),
         (lambda width: nn.LayerNorm((5, width)), False),
@@ -126,6 +128,15 @@ def test_residual_with_any_norm(device, make_norm, fused):
         y = mlp.residual(x, norm, scale)
     torch.testing.assert_close(y, x + scale * mlp(norm(x)), rtol=1e-4, atol=1e-5)
     assert any(launch.arguments.get("NORM") for launch in launches) == fused
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_rms_norms_default_eps(device, dtype):
+    """Rows this small are as much eps as signal."""
+    placement = {"device": device, "dtype": dtype}
+    mlp, norm = actfuse.FusedMlp(16, 32, **placement), nn.RMSNorm(16, **placement)
+    x = torch.randn(5, 16, **placement) * 3e-4
+    torch.testing.assert_close(mlp.residual(x, norm), x + mlp(norm(x)), rtol=0.02, atol=0.01)
 
 
 def test_residual_runs_a_subclasss_own_forward():

@@ -1,14 +1,21 @@
 """Every op on every path against the bound for sums, on ragged shapes."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
 
 import actfuse
+from actfuse.activations import get_activation
+from actfuse.arguments import checked_spec
 from actfuse.dispatch.candidates import candidates
-from actfuse.dispatch.examples import example_spec
+from actfuse.dispatch.examples import OP_TENSORS, example_spec
 from actfuse.dispatch.plans import PATHS, Plan
+from actfuse.kernels.launch import record_launches
+from actfuse.ops import routing
+from actfuse.reference import evaluate
+from actfuse.spec import Tensors
 from cases import DTYPES, ROUTES, assert_as_accurate, check, make, results, three_ways
 
 STUDY_WIDTHS = (96, 192, 384)
@@ -133,6 +140,11 @@ def test_the_twins_compute_what_the_docs_say():
     branch = F.linear(F.silu(gate) * up, c["w2"], c["b2"])
     expected = x + c["keep"][:, None, None] * c["scale"] * branch
     torch.testing.assert_close(actfuse.reference.norm_mlp(**c), expected)
+    c = make("norm_mlp", "cpu", torch.float64, norm="rms", act="identity", scaled=False)
+    normed = c["x"] * (c["x"].square().mean(-1, keepdim=True) + 1e-5).rsqrt()
+    z = F.linear(normed * c["norm_weight"] + c["norm_bias"], c["w1"], c["b1"])
+    expected = c["x"] + c["keep"][:, None, None] * F.linear(z, c["w2"], c["b2"])
+    torch.testing.assert_close(actfuse.reference.norm_mlp(**c), expected)
     c = make("linear_act", "cpu", torch.float64)
     expected = F.gelu(c["x"] @ c["weight"].T + c["bias"])
     torch.testing.assert_close(actfuse.reference.linear_act(**c), expected)
@@ -173,6 +185,34 @@ def test_layer_norm_keeps_its_digits_far_from_zero(device, path):
     call = make("norm_mlp", device, lead=(3, 21), width=40)
     call["x"] = (call["x"].detach() + 100).requires_grad_()
     check("norm_mlp", call | {"eps": 0.0}, path, autocast=torch.float16)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("path", PATHS)
+def test_rms_norm(device, path, dtype):
+    call = make("norm_mlp", device, dtype, lead=(5, 13), width=72, hidden=80, norm="rms")
+    call["x"] = (call["x"].detach() + 1).requires_grad_()  # a mean that it must not subtract
+    check("norm_mlp", call, path)
+    check("norm_mlp", call | {"norm_bias": None}, path)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(("norm", "residual"), [("layer", False), (None, True)])
+def test_norm_and_residual_are_separate_settings(device, norm, residual, path):
+    """No public op has one without the other, but the kernels and the reference do."""
+    call = make("norm_mlp", device)
+    names = [*OP_TENSORS["mlp"], *(["norm_weight", "norm_bias"] if norm else ["scale", "keep"])]
+    call = {name: call[name] for name in names}
+
+    def op(run, **tensors):
+        settings = {"act": get_activation("gelu"), "norm": norm, "eps": 1e-5, "residual": residual}
+        tensors = Tensors(**tensors)
+        return run(tensors, checked_spec(tensors, False, dtype=torch.float32, **settings))
+
+    with actfuse.force_path(path), record_launches() as launches:
+        fused, eager = (results(partial(op, run), call) for run in (routing.run, evaluate))
+    assert launches
+    torch.testing.assert_close(fused, eager, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("path", ["whole", "simple"])

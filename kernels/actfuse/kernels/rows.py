@@ -46,8 +46,9 @@ def _normalised_rows(
     """The norm of x before its weight and bias, and each row's reciprocal standard deviation."""
     x0 = to_fp32(load_tile(x_ptr, row, 0, rows, WIDTH, BLOCK_M, WIDTH0))
     x1 = to_fp32(load_tile(x_ptr, row, WIDTH0, rows, WIDTH, BLOCK_M, WIDTH1))
-    # Twice: in a row that is nearly constant, the mean's rounding error would pass for signal.
-    for _ in tl.static_range(2):
+    # LayerNorm subtracts the mean twice: in a row that is nearly constant, the first one's rounding
+    # error would pass for signal. RMSNorm does not subtract it.
+    for _ in tl.static_range(2 if NORM == "layer" else 0):
         mean = _row_mean(x0, x1, WIDTH)
         x0 = tl.where(in_bounds(0, WIDTH, WIDTH0)[None, :], x0 - mean, 0.0)
         x1 = tl.where(in_bounds(WIDTH0, WIDTH, WIDTH1)[None, :], x1 - mean, 0.0)
@@ -167,6 +168,7 @@ def input_backward(
     """The backward pass of the norm and the residual, from the gradient d of fc1's input.
 
     With g = d * weight and n the normalised rows, dx = dy + rstd * (g - mean(g) - n * mean(g * n)).
+    RMSNorm has no mean(g).
     """
     dweight0, dweight1 = zeros(BLOCK_M, WIDTH0), zeros(BLOCK_M, WIDTH1)
     dbias0, dbias1 = dweight0, dweight1
@@ -184,7 +186,7 @@ def input_backward(
             )
             g0 = times_vector(d0, norm_weight_ptr, 0, WIDTH)
             g1 = times_vector(d1, norm_weight_ptr, WIDTH0, WIDTH)
-            mean = _row_mean(g0, g1, WIDTH)
+            mean = _row_mean(g0, g1, WIDTH) if NORM == "layer" else 0.0
             slope = _row_mean(g0 * n0, g1 * n1, WIDTH)
             dx0, dx1 = (g0 - mean - n0 * slope) * rstd, (g1 - mean - n1 * slope) * rstd
             dweight0, dweight1 = dweight0 + d0 * n0, dweight1 + d1 * n1

@@ -53,14 +53,16 @@ def norm_mlp(
     b2: Tensor | None,
     act: str,
     *,
+    norm: str = "layer",
     eps: float = 1e-5,
     scale: Tensor | None = None,
     keep: Tensor | None = None,
     param: Tensor | None = None,
     gated: bool = False,
 ) -> Tensor:
-    """x + keep * scale * mlp(layer_norm(x)): the second half of a transformer block.
+    """x + keep * scale * mlp(norm(x)): the second half of a transformer block.
 
+    `norm` is "layer" for LayerNorm or "rms" for RMSNorm.
     `scale` is LayerScale's vector. `keep` is stochastic depth's factor for each sample, of shape
     (batch,): 0 or 1 / keep_prob, drawn by the caller.
     """
@@ -68,4 +70,4 @@ def norm_mlp(
         x=x, w1=w1, b1=b1, w2=w2, b2=b2, param=param,
         norm_weight=norm_weight, norm_bias=norm_bias, scale=scale, keep=keep,
     )  # fmt: skip
-    return run(*arguments.norm_mlp(tensors, act, gated, "layer", eps))
+    return run(*arguments.norm_mlp(tensors, act, gated, norm, eps))
