@@ -26,6 +26,8 @@ class Activation:
     reference: Reference  # (z, param) -> h, in PyTorch
     kernel: Any  # the Triton function that the kernels inline
     param_init: float | None = None  # None if it has no learnable parameter
+    # It has a flat piece, where PyTorch selects a gradient of zero even if dy is infinite.
+    piecewise: bool = False
 
 
 class Tensors(NamedTuple):

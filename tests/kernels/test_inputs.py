@@ -234,6 +234,19 @@ def test_only_the_weights_trained_under_autocast(device, op, path):
     check(op, call, path, autocast=torch.bfloat16)
 
 
+@pytest.mark.parametrize(("op", "path"), ROUTES[:3])
+@pytest.mark.parametrize("act", ["relu", "relu2"])
+def test_an_infinite_gradient_through_a_flat_piece(device, act, op, path):
+    call = make(op, device, act=act)
+    assert_as_eager(op, path, lambda function: gradients(function(**call).sqrt().sum(), call))
+
+
+def test_an_infinite_gradient_where_the_parameter_has_no_effect(device):
+    x, slope = torch.tensor([2.0, -3.0], device=device), torch.tensor([0.25], device=device)
+    y = actfuse.bias_act(x, None, "prelu", param=slope.requires_grad_())
+    assert torch.autograd.grad(y, slope, x.new_tensor([torch.inf, 1]))[0].item() == -3
+
+
 @pytest.mark.parametrize("shape", [(), (3, 0)])
 def test_bias_act_of_a_scalar_or_an_empty_last_axis(device, shape):
     x = torch.randn(shape, device=device)

@@ -34,10 +34,12 @@ ValueAndSlopes = tuple[tl.tensor, tl.tensor, tl.tensor]
 BUILT_IN: dict[str, Activation] = {}
 
 
-def _activation(reference: Reference, param_init: float | None = None) -> Callable[[Any], Any]:
+def _activation(
+    reference: Reference, param_init: float | None = None, piecewise: bool = False
+) -> Callable[[Any], Any]:
     def register(function: Any) -> Any:
         name, kernel = function.__name__, device_function(function)
-        BUILT_IN[name] = Activation(name, reference, kernel, param_init)
+        BUILT_IN[name] = Activation(name, reference, kernel, param_init, piecewise)
         return kernel
 
     return register
@@ -53,18 +55,18 @@ def identity(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "ValueAndSlop
     return z, 1.0, 0.0
 
 
-@_activation(lambda z, a: F.relu(z))
+@_activation(lambda z, a: F.relu(z), piecewise=True)
 def relu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "ValueAndSlopes":
     return maximum(z, 0.0), tl.where(z <= 0, 0.0, 1.0), 0.0
 
 
-@_activation(lambda z, a: F.relu(z).square().to(z.dtype))
+@_activation(lambda z, a: F.relu(z).square().to(z.dtype), piecewise=True)
 def relu2(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "ValueAndSlopes":
     positive = maximum(z, 0.0)
     return positive * positive, positive * 2.0, 0.0
 
 
-@_activation(lambda z, a: torch.where(z > 0, z, z * a.to(z.dtype)), param_init=0.25)
+@_activation(lambda z, a: torch.where(z > 0, z, z * a.to(z.dtype)), param_init=0.25, piecewise=True)
 def prelu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "ValueAndSlopes":
     slope = tl.where(z > 0, 1.0, a)
     return z * slope, slope, minimum(z, 0.0)

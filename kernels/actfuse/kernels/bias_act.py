@@ -77,6 +77,7 @@ def bias_act_backward_kernel(
     splits: tl.tensor,
     HIDDEN: tl.constexpr,
     ACT: tl.constexpr,
+    PIECEWISE: tl.constexpr,
     PRECISE: tl.constexpr,
     PER_UNIT: tl.constexpr,
     GATED: tl.constexpr,
@@ -97,7 +98,7 @@ def bias_act_backward_kernel(
         z, up = load_z(z_ptr, row, col, rows, HIDDEN, BLOCK_M, BLOCK_N, GATED)
         dh = to_fp32(load_tile(dh_ptr, row, col, rows, HIDDEN, BLOCK_M, BLOCK_N))
         z = add_vector(z, bias_ptr, col, HIDDEN)
-        h, dz, dup, da = hidden_backward(z, up, a, dh, ACT, PRECISE, GATED)
+        h, dz, dup, da = hidden_backward(z, up, a, dh, ACT, PRECISE, PIECEWISE, GATED)
         store_tile(h_ptr, row, col, rows, HIDDEN, h)
         store_z(dz_ptr, row, col, rows, HIDDEN, dz, dup, GATED)
         if db_ptr is not None:

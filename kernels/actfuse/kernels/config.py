@@ -37,6 +37,7 @@ def constants(kernel: Any, spec: Spec, config: TileConfig) -> dict[str, Any]:
         "OUT1": out1,
         "ACT": spec.act.kernel,
         "PRECISE": spec.dtype == torch.float32,  # the activation must keep fp32's digits
+        "PIECEWISE": spec.act.piecewise,
         "PER_UNIT": spec.per_unit,
         "GATED": spec.gated,
         "NORM": spec.norm,

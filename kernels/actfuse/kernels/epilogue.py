@@ -150,6 +150,7 @@ def epilogue_backward_kernel(
     OUT_WIDTH: tl.constexpr,
     HIDDEN: tl.constexpr,
     ACT: tl.constexpr,
+    PIECEWISE: tl.constexpr,
     PRECISE: tl.constexpr,
     PER_UNIT: tl.constexpr,
     GATED: tl.constexpr,
@@ -178,7 +179,7 @@ def epilogue_backward_kernel(
         else:
             z, up = load_z(z_ptr, row, col, rows, HIDDEN, BLOCK_M, BLOCK_N // 2, GATED)
         a = load_param(param_ptr, col, HIDDEN, BLOCK_N // 2, PER_UNIT)
-        h, dz, dup, da = hidden_backward(z, up, a, dh_halves[half], ACT, PRECISE, GATED)
+        h, dz, dup, da = hidden_backward(z, up, a, dh_halves[half], ACT, PRECISE, PIECEWISE, GATED)
         store_tile(h_ptr, row, col, rows, HIDDEN, h)
         store_z(dz_ptr, row, col, rows, HIDDEN, dz, dup, GATED)
         store_column_sums(db_ptr, tile_m, col, HIDDEN, zero_padding_rows(dz, row, rows))

@@ -50,6 +50,7 @@ def hidden_backward(
     dh: tl.tensor,
     ACT: tl.constexpr,
     PRECISE: tl.constexpr,
+    PIECEWISE: tl.constexpr,
     GATED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """h, recomputed, and the gradients dz, dup and da of each element."""
@@ -57,7 +58,10 @@ def hidden_backward(
     dup = dh * h
     if GATED:
         h, dh = h * up, dh * up
-    return h, dh * slope_z, dup, dh * slope_a
+    dz, da = dh * slope_z, dh * slope_a
+    if PIECEWISE:  # an infinite dh times a slope of 0 would be NaN
+        dz, da = tl.where(slope_z == 0, 0.0, dz), tl.where(slope_a == 0, 0.0, da)
+    return h, dz, dup, da
 
 
 @device_function

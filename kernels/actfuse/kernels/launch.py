@@ -47,6 +47,7 @@ _recorders: dict[int, list[Launch]] = {}  # shared by threads: autograd runs CUD
 
 def launch(kernel: Any, programs: int, constants: dict[str, Any], **arguments: Any) -> None:
     """Runs `kernel` on a one-dimensional grid. `constants` are its compile-time arguments."""
+    arguments["enable_fp_fusion"] = True  # Triton has announced that its default will change
     if _dry_run.launches is not None:
         _dry_run.launches.append(Launch(kernel, programs, arguments | constants))
         return

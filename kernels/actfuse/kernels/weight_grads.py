@@ -154,6 +154,7 @@ def recomputed_weight_grads_kernel(
     OUT1: tl.constexpr,
     HIDDEN: tl.constexpr,
     ACT: tl.constexpr,
+    PIECEWISE: tl.constexpr,
     PRECISE: tl.constexpr,
     PER_UNIT: tl.constexpr,
     GATED: tl.constexpr,
@@ -181,7 +182,7 @@ def recomputed_weight_grads_kernel(
         if b1_ptr is not None:
             z += tl.trans(load_vector(b1_ptr, col, HIDDEN, BLOCK_N))
         dh = dot(w2_1, tl.trans(dy1), dot(w2_0, tl.trans(dy0)))
-        h, dz, _, _ = hidden_backward(z, z, a, dh, ACT, PRECISE, GATED)
+        h, dz, _, _ = hidden_backward(z, z, a, dh, ACT, PRECISE, PIECEWISE, GATED)
         real = in_bounds(row, rows, BLOCK_M)[None, :]
         h = round_to(tl.where(real, h, 0.0), x0.dtype)
         dz = round_to(tl.where(real, dz, 0.0), x0.dtype)

@@ -70,6 +70,7 @@ def whole_backward_kernel(
     OUT1: tl.constexpr,
     HIDDEN: tl.constexpr,
     ACT: tl.constexpr,
+    PIECEWISE: tl.constexpr,
     PRECISE: tl.constexpr,
     PER_UNIT: tl.constexpr,
     GATED: tl.constexpr,
@@ -123,7 +124,7 @@ def whole_backward_kernel(
         dh = dot(dy0, load_tile(w2_ptr, 0, col, OUT_WIDTH, HIDDEN, OUT0, BLOCK_N))
         dh = dot(dy1, load_tile(w2_ptr, OUT0, col, OUT_WIDTH, HIDDEN, OUT1, BLOCK_N), dh)
         a = load_param(param_ptr, col, HIDDEN, BLOCK_N, PER_UNIT)
-        h, dz, dup, da = hidden_backward(z, up, a, dh, ACT, PRECISE, GATED)
+        h, dz, dup, da = hidden_backward(z, up, a, dh, ACT, PRECISE, PIECEWISE, GATED)
         store_tile(h_ptr, row, col, rows, HIDDEN, h)
         store_z(dz_ptr, row, col, rows, HIDDEN, dz, dup, GATED)
         if dparam_ptr is not None:
