@@ -8,6 +8,13 @@ from hypothesis import settings
 
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 INTERPRETED = os.environ["TRITON_INTERPRET"] == "1"
+EMULATED_ARCH = 0 if INTERPRETED else int(os.environ.get("ACTFUSE_EMULATED_ARCH", 0))
+
+if EMULATED_ARCH:  # under `python tests/emulator`. Each of pytest's workers must install it again
+    from ptx_emulator import gpu
+
+    gpu.install(EMULATED_ARCH)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # so `torch.empty` gives NaN
 
 if paths := os.environ.get("PYTHONPATH"):  # a bare checkout's, for subprocesses in other folders
     os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
@@ -27,6 +34,8 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("slow", False):
         pytest.skip("slow: run with --slow, or `make test-all`")
+    if item.get_closest_marker("emulator") and not EMULATED_ARCH:
+        pytest.skip("needs the emulator: run `python tests/emulator -m pytest`")
     if item.get_closest_marker("cuda"):
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
@@ -36,8 +45,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    """Each device on which the kernels themselves run: the CPU means Triton's interpreter."""
-    if request.param == "cpu" and not INTERPRETED:
+    """Each device on which the kernels run. The CPU means Triton's interpreter, or the emulator."""
+    if request.param == "cpu" and not (INTERPRETED or EMULATED_ARCH):
         pytest.skip("needs Triton's interpreter: run with TRITON_INTERPRET=1")
     return torch.device(request.param)
 

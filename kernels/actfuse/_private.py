@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
+import triton
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -97,6 +98,17 @@ def inductor_timers() -> tuple[Any, list[str]]:
     from torch._inductor.runtime.benchmarking import benchmarker
 
     return benchmarker, [name for name in dir(benchmarker) if name.startswith("benchmark")]
+
+
+@contextmanager
+def triton_driver(driver: Any) -> Iterator[None]:
+    """Activates `driver` for a while. The public way to ask for the current one looks for a GPU."""
+    previous = triton.runtime.driver._active
+    triton.runtime.driver.set_active(driver)
+    try:
+        yield
+    finally:
+        triton.runtime.driver.set_active(previous)
 
 
 @contextmanager

@@ -8,14 +8,13 @@ import re
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from actfuse._private import triton_driver
 from actfuse.dispatch.examples import example_spec, example_tensors
 from actfuse.dispatch.plans import SIMPLE, Step
 from actfuse.dispatch.search import backward_work, forward_work
@@ -23,7 +22,9 @@ from actfuse.kernels.launch import INTERPRETED, Launch, dry_run
 from actfuse.spec import Spec
 
 # Bytes that one program may use, by compute capability.
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {
+    arch: 1024 * kib for arch, kib in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
+}
 
 
 class Resources(NamedTuple):
@@ -58,20 +59,11 @@ class _Driver(NamedTuple):
         return GPUTarget("cuda", self.arch, 32)
 
 
-@contextmanager
-def _target(arch: int) -> Iterator[None]:
-    if INTERPRETED:
-        raise RuntimeError("kernels cannot be compiled in a process with TRITON_INTERPRET=1")
-    triton.runtime.driver.set_active(_Driver(arch))
-    try:
-        yield
-    finally:
-        triton.runtime.driver.set_active(None)  # the real one is found again on its next use
-
-
 def resources(launch: Launch, arch: int = 90) -> Resources:
     """Compile a launch, specialised on its real arguments, and disassemble it."""
-    with _target(arch):
+    if INTERPRETED:
+        raise RuntimeError("kernels cannot be compiled in a process with TRITON_INTERPRET=1")
+    with triton_driver(_Driver(arch)):
         binary = launch.compile()
     assert binary.metadata.target.arch == arch
     registers, stack, opcodes = _disassemble(binary.asm["cubin"])
