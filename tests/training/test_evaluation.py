@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 
 import pytest
@@ -6,8 +7,10 @@ from PIL import Image
 from sklearn import metrics, neighbors
 
 from actfuse_training import evaluation
+from actfuse_training.data import Split
 from actfuse_training.evaluation import class_balanced_scores, evaluate, knn_predict
 from actfuse_training.run import run_phase
+from actfuse_training.step import TrainingStep
 
 
 def test_knn_matches_scikit_learn():
@@ -17,6 +20,15 @@ def test_knn_matches_scikit_learn():
     )
     expected = stock.fit(bank.numpy(), labels.numpy()).predict(queries.numpy())
     assert knn_predict(bank, labels, queries, 5).tolist() == expected.tolist()
+
+
+def test_knn_takes_its_neighbours_from_the_training_split(quick, few_digits):
+    step = TrainingStep(quick.for_pretraining(), few_digits)
+    test = few_digits.test
+    mislabelled = dataclasses.replace(few_digits, train=Split(test.images, 0 * test.labels))
+    evaluator = evaluation.Evaluator(mislabelled, step.normalise, step.world, "fp32")
+    zeros = 100 * int((test.labels == 0).sum()) / len(test)
+    assert evaluator.scores(step.objective.output_model) == {"knn_accuracy": zeros}
 
 
 @pytest.mark.parametrize("classes", [2, 4])

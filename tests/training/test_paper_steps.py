@@ -119,8 +119,10 @@ def test_each_step_and_seed_gets_its_own_batch_and_random_numbers(quick, few_dig
     assert not torch.equal(*(state["model.pos_embed"] for state in weights))
 
 
-def test_the_options_for_the_loss_and_the_inputs_take_effect(quick, few_digits):
-    step = TrainingStep(quick.replace(loss="sigmoid", input_scale="raw", depth=1), few_digits)
+def test_the_options_for_the_loss_inputs_and_weights_take_effect(quick, few_digits):
+    config = quick.replace(loss="sigmoid", input_scale="raw", init="uniform", depth=1)
+    step = TrainingStep(config, few_digits)
+    assert step.objective.model.head.weight.max() > 0.9
     images, labels, draws, _ = step._next_inputs()
     inputs, targets = step.objective.augment(images, labels, draws)
     errors = step.objective.model(inputs).sigmoid() - (0.01 + 0.98 * targets)
@@ -137,10 +139,14 @@ def test_stochastic_depth_reaches_a_tenth(arch):
 def test_the_paper_s_augmentation_erases_a_quarter_of_the_images(paper, few_digits):
     style = TrainingStep(paper, few_digits).objective.augment.style
     assert style == get_style("cifar")
+    assert (style.policy, get_style("imagenet").policy) == ("cifar10", "imagenet")
     normalise = Normalise((0.3,) * 3, (1,) * 3, "raw")
     augment = FinetuneAugment(dataclasses.replace(style, mix_p=0), 32, normalise, 2)
     images = torch.zeros(1000, 3, 32, 32, dtype=torch.uint8)
     inputs, _ = augment(images, torch.zeros(1000), augment.draw(1000))
-    area = (inputs[:, 0] == normalise.mean_colour[0]).float().mean((1, 2))
-    assert (area > 0).float().mean() == pytest.approx(0.25, abs=0.05)
-    assert area.max() > 0.37
+    erased = inputs[:, 0] == normalise.mean_colour[0]
+    erased = erased[erased.any((1, 2))]
+    heights, widths = erased.any(2).sum(1), erased.any(1).sum(1)
+    assert len(erased) == pytest.approx(250, abs=50)
+    assert (heights * widths).max() > 0.37 * 32**2
+    assert (heights / widths).min() < 0.35 and (heights / widths).max() > 2.9

@@ -31,8 +31,11 @@ def test_the_paper_s_dino_schedules():
     assert values["lr"][30 * 195] == values["lr"].max() == pytest.approx(1e-4)
     assert ends["weight_decay"] == pytest.approx([0.04, 0.4])
     assert ends["momentum"] == pytest.approx([0.996, 1])
-    heat = values["teacher_temperature"][[0, 5 * 195, 10 * 195, -1]]
-    assert heat.tolist() == pytest.approx([0.04, 0.055, 0.07, 0.07])
+    quarter = (1 - math.cos(math.pi / 4)) / 2  # of a cosine schedule's change, a quarter of the way
+    assert 1 - values["momentum"][9750] == pytest.approx(0.004 * (1 - quarter), rel=1e-3)
+    assert values["weight_decay"][9750] == pytest.approx(0.04 + 0.36 * quarter)
+    temperatures = values["teacher_temperature"][[0, 5 * 195, 10 * 195, -1]]
+    assert temperatures.tolist() == pytest.approx([0.04, 0.055, 0.07, 0.07])
     assert values["frozen"][:195].all() and values["frozen"].sum() == 195
     assert table(PAPER.for_pretraining().replace(batch_size=512))["lr"].max() == pytest.approx(2e-4)
 
