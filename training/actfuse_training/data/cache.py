@@ -20,7 +20,7 @@ import torch
 from actfuse.cache import cache_dir
 from actfuse.files import atomic_write
 from actfuse_training.data.dataset import DataError, Dataset, Split
-from actfuse_training.data.seen import found_in, image_hashes
+from actfuse_training.data.seen import pixel_hashes
 from actfuse_training.data.source import (
     BitDepth,
     Contents,
@@ -137,14 +137,11 @@ def _without_copies(split: Split, rows: list[int], what: str) -> Split:
     return split.select(torch.from_numpy(np.delete(np.arange(len(split)), rows)))
 
 
-def _find_copies(splits: dict[str, Split]) -> dict[str, list[int]]:
+def _find_copies(chunk_hashes: dict[str, list[np.ndarray]]) -> dict[str, list[int]]:
     """The rows of each other split that have the same pixels as a training image."""
-    trained_on = image_hashes(splits["train"])
-    return {
-        name: found_in(split, trained_on).nonzero().flatten().tolist()
-        for name, split in splits.items()
-        if name != "train"
-    }
+    hashes = {split: np.concatenate(chunks) for split, chunks in chunk_hashes.items()}
+    train = hashes.pop("train")
+    return {split: np.flatnonzero(np.isin(h, train)).tolist() for split, h in hashes.items()}
 
 
 def _build(entry: Path, source: Source) -> Dataset:
@@ -154,10 +151,8 @@ def _build(entry: Path, source: Source) -> Dataset:
     entry.mkdir(exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(dir=entry) as scratch:
-            meta = _write_splits(entry, source.read(Path(scratch)), source.name)
+            meta = _write_splits(entry, source.read(Path(scratch)), source)
         meta |= {"version": VERSION, "origin": source.origin, "signature": source.signature}
-        if source.drops_copies:
-            meta["copies"] = _find_copies(_map_splits(entry, meta["counts"], source.img_size))
         with atomic_write(entry / _META) as temporary:
             temporary.write_text(json.dumps(meta))
     except BaseException:
@@ -168,14 +163,15 @@ def _build(entry: Path, source: Source) -> Dataset:
     return dataset
 
 
-def _write_splits(entry: Path, contents: Contents, name: str) -> dict[str, Any]:
+def _write_splits(entry: Path, contents: Contents, source: Source) -> dict[str, Any]:
     """Streams every split to disk, and returns their metadata."""
     counts = {split: len(part.labels) for split, part in sorted(contents.parts.items())}
     fingerprint = hashlib.sha256(json.dumps([contents.classes, counts]).encode())
     histogram = np.zeros((3, 256), np.int64)
+    hashes: dict[str, list[np.ndarray]] = {split: [] for split in counts}
     problems = []
     with progress_bar() as bar:
-        task = bar.add_task(f"Decoding {name}", total=sum(counts.values()))
+        task = bar.add_task(f"Decoding {source.name}", total=sum(counts.values()))
         for split in counts:
             part = contents.parts[split]
             labels = part.labels.astype(np.int64).tobytes()
@@ -193,6 +189,7 @@ def _write_splits(entry: Path, contents: Contents, name: str) -> dict[str, Any]:
                         pixels = chunk.tobytes()
                         file.write(pixels)
                         fingerprint.update(pixels)
+                        hashes[split].append(pixel_hashes(chunk))
                         if split == "train":
                             histogram += _histogram(chunk)
                         bar.update(task, advance=len(chunk), refresh=True)
@@ -211,6 +208,7 @@ def _write_splits(entry: Path, contents: Contents, name: str) -> dict[str, Any]:
         "mean": mean.tolist(),
         "std": std.tolist(),
         "bit_depth": contents.bit_depth,
+        "copies": _find_copies(hashes) if source.drops_copies else {},
     }
 
 

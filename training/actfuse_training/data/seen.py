@@ -15,10 +15,14 @@ _HASH = np.dtype("<u8")
 NO_HASHES = np.empty(0, _HASH)
 
 
-def image_hashes(split: Split) -> np.ndarray:
+def pixel_hashes(images: np.ndarray) -> np.ndarray:
     """A 64-bit hash of each image's decoded pixels."""
-    digests = (hashlib.sha256(image.tobytes()).digest()[:8] for image in split.images.numpy())
+    digests = (hashlib.sha256(image.tobytes()).digest()[:8] for image in images)
     return np.frombuffer(b"".join(digests), _HASH)
+
+
+def image_hashes(split: Split) -> np.ndarray:
+    return pixel_hashes(split.images.numpy())
 
 
 def found_in(split: Split, hashes: np.ndarray) -> Tensor:
