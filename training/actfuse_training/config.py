@@ -25,7 +25,7 @@ class Recipe:
 
     epochs: int
     batch_size: int
-    passes: int = 1  # over the data, in one epoch
+    passes: int = 1  # over the data in one epoch
     lr: float  # the peak; DINO's is for a batch of 256 and scales with the batch
     warmup: float
     start_lr: float
@@ -83,7 +83,7 @@ ADDED_SETTINGS: dict[str, Any] = {"bit_depth": None, "class_level": None, "data_
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """One phase of training. `None` leaves a setting to the preset or the machine."""
+    """One phase of training. `None` takes a setting from the preset, the data or the machine."""
 
     phase: Phase = "finetune"
     arch: Arch = "vit"

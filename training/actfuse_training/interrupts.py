@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C and SIGTERM until a checkpoint can be written."""
+"""Deferring Ctrl-C and SIGTERM until a checkpoint can be written."""
 
 import contextlib
 import signal

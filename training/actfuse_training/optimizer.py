@@ -36,7 +36,7 @@ def flatten(parameters: Sequence[nn.Parameter]) -> Tensor:
 class FlatAdamW:
     """`torch.optim.AdamW` without decay on 1-D tensors, taking its settings as device tensors.
 
-    The last `freezable` parameters can sit a step out, as if they had no gradient.
+    The last `freezable` parameters skip any step for which `frozen` is 1.
     """
 
     def __init__(
@@ -95,7 +95,7 @@ class FlatAdamW:
         overflow = (~norm.isfinite()).float()
         skips = [overflow] if frozen is None else [overflow, torch.maximum(overflow, frozen)]
         for index, (rows, skip) in enumerate(zip(self._groups, skips, strict=True)):
-            # The fused kernel takes weight decay only as a float, which a graph would freeze.
+            # The fused kernel takes weight decay only as a float, which a CUDA graph would fix.
             self.weights[rows].mul_(1 - lr * weight_decay * (1 - skip) * self._decays[rows, None])
             adamw(
                 [self.weights[rows]],

@@ -63,7 +63,7 @@ class Probe:
         ]
 
     def measure(self, past: Sequence[Record], warn: Callable[[str], None]) -> Record:
-        """This epoch's part of the record. It warns unless an epoch in `past` already has."""
+        """This epoch's saturation figures. Warns about stalled layers, but only once in a run."""
         layers = self.layers()
         stalled = [layer for layer in layers if layer.problem]
         if stalled and not any(record.get("stalled_layers") for record in past):

@@ -21,11 +21,12 @@ def stream_seed(config: RunConfig, stream: str, index: int = 0) -> int:
 
 
 def epoch_order(config: RunConfig, plan: Plan, images: int, epoch: int) -> Tensor:
-    """(steps, batch) indices: as many shuffles as fill them, so a small set fills a batch too."""
+    """(steps, batch) indices: repeated shuffles, so that even a small set fills a batch."""
     generator = torch.Generator().manual_seed(stream_seed(config, "order", epoch))
     repeats = REPEATS if config.repeats_in_batch else 1
     distinct = -(-plan.batch_size // repeats)
     needed = plan.steps_per_epoch * distinct
     shuffles = [torch.randperm(images, generator=generator) for _ in range(-(-needed // images))]
     order = torch.cat(shuffles)[:needed].view(-1, distinct)
-    return order.repeat(1, repeats)[:, : plan.batch_size]  # copies apart: mixing pairs neighbours
+    # Repeats are kept apart, because Mixup and CutMix pair neighbouring images.
+    return order.repeat(1, repeats)[:, : plan.batch_size]

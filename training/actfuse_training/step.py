@@ -91,8 +91,8 @@ class TrainingStep:
             raise ValueError("--cuda-graph needs a GPU, and TRITON_INTERPRET unset")
         self.captured = on_gpu if config.cuda_graph is None else config.cuda_graph
         # Compiling would take longer than a whole tiny run.
-        worth_it = on_gpu and config.preset_name == "paper"
-        self.compiled = worth_it if config.compile is None else config.compile
+        compile_by_default = on_gpu and config.preset_name == "paper"
+        self.compiled = compile_by_default if config.compile is None else config.compile
         self.run: Run = operator.call
         if self.compiled:
             self.run = torch.compile(_region, fullgraph=True, dynamic=False)

@@ -28,8 +28,8 @@ def test_every_sub_policy_after_flip_and_crop_matches_torchvision(
     for i, (image, row) in enumerate(zip(images, draws.tolist(), strict=True)):
         image = tv.horizontal_flip(image) if row[0] < 0.5 else image
         image = tv.crop(tv.pad(image, [4]), int(9 * row[2]), int(9 * row[3]), size, size)
-        for stage, (name, chance, strength) in enumerate(reference.policies[i % 25]):
-            if row[5 + stage] < chance:
+        for stage, (name, p, strength) in enumerate(reference.policies[i % 25]):
+            if row[5 + stage] < p:
                 magnitudes, signed = space[name]
                 m = 0.0 if strength is None else float(magnitudes[strength])
                 m = -m if signed and row[7 + stage] < 0.5 else m
@@ -42,7 +42,7 @@ def test_each_image_draws_its_own_sub_policy():
     policy = AutoAugment("cifar10", 32)
     for stage, choice in enumerate(policy.choose(torch.rand(50_000, POLICY_DRAWS))):
         shares = choice.bincount(minlength=51)[1:].view(25, 2) / 1000
-        expected = policy.chances[:, stage, None].expand(25, 2)
+        expected = policy.probabilities[:, stage, None].expand(25, 2)
         torch.testing.assert_close(shares, expected, atol=0.12, rtol=0)  # four sigma
 
 

@@ -9,7 +9,7 @@ from torchvision.transforms.v2 import functional as tv
 
 from actfuse_training.augment import Normalise, colour
 from actfuse_training.augment.autoaugment import Operation, Stage
-from actfuse_training.augment.draws import BOX_DRAWS, Box, below, random_box
+from actfuse_training.augment.draws import BOX_DRAWS, Box, random_box, random_int
 from actfuse_training.augment.resample import GaussianBlur, ResizedCrop
 
 ROUNDING = {"atol": 2e-3, "rtol": 0}  # of fp32, in levels out of 255
@@ -83,7 +83,7 @@ def test_box_falls_back_when_no_attempt_fits():
 def test_the_largest_draw_stays_in_range():
     counts = torch.arange(1, 300)
     largest = torch.nextafter(torch.ones(299), torch.zeros(299))
-    assert torch.equal(below(largest, counts), counts - 1)
+    assert torch.equal(random_int(largest, counts), counts - 1)
 
 
 SPACE = transforms.AutoAugment()._augmentation_space

@@ -37,7 +37,7 @@ def test_a_resident_gather_reads_no_value():
 @pytest.mark.cuda
 def test_a_split_streams_only_when_it_is_too_large(monkeypatch):
     assert BatchSource(numbered(9), "cuda").images.is_cuda
-    monkeypatch.setattr(batches, "RESIDENT_SHARE", 1e-12)
+    monkeypatch.setattr(batches, "RESIDENT_FRACTION", 1e-12)
     assert not BatchSource(numbered(9), "cuda").images.is_cuda
 
 

@@ -134,7 +134,7 @@ def test_volumes_and_float_pixels_are_refused(round_trip):
         round_trip(image, "stack.tif", save_all=True, append_images=[image, image])
     with pytest.raises(DataError, match=r"float\.tif: floating-point"):
         round_trip(image.convert("F"), "float.tif")
-    with pytest.raises(DataError, match=r"signed\.tif: its values lie outside"):
+    with pytest.raises(DataError, match=r"signed\.tif: its values are outside"):
         round_trip(Image.fromarray(GREY.astype(np.int32) - 100), "signed.tif")
 
 

@@ -1,8 +1,8 @@
 """Augmentation of whole batches on their device.
 
-Each transform is a pure function of uint8 images and a table of uniform numbers with one row per
-image. So it compiles and is captured as part of a step, and equal draws give equal views whatever
-the backend or the number of ranks.
+Each transform is a pure function of uint8 images and `draws`, a table of uniform random numbers
+with one row per image. So it can be compiled and captured as part of a step, and the same draws
+give the same views whatever the backend or the number of ranks.
 """
 
 from actfuse_training.augment.finetune import FinetuneAugment

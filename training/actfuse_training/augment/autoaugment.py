@@ -1,8 +1,9 @@
 """AutoAugment (Cubuk et al., 2019) with its own sub-policy for every image.
 
-A sub-policy has two stages of one operation each. Every operation is a setting of three steps: an
-affine map, a blend, and a table from level to level. A stage looks each image's settings up, and
-runs only the steps that one of its operations needs. An image passes exactly through the others.
+A sub-policy has two stages of one operation each. Every operation is expressed as three steps: an
+affine transform, a blend with another image, and a lookup table for the 256 pixel values. A stage
+looks up each image's parameters and runs each step on the whole batch. An image whose operation
+does not use a step gets the parameters that leave it unchanged.
 """
 
 import math
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torchvision import transforms
 
 from actfuse_training.augment import colour
-from actfuse_training.augment.draws import below, per_image
+from actfuse_training.augment.draws import per_image, random_int
 from actfuse_training.augment.resample import Pixels, affine_pixels, read_pixels
 
 POLICY_DRAWS = 5  # the sub-policy, then for each stage whether it applies and its sign
@@ -37,7 +38,7 @@ class Operation(NamedTuple):
             cos, sin, mid = math.cos(math.radians(m)), math.sin(math.radians(m)), (size - 1) / 2
             return [cos, -sin, mid * (1 - cos + sin), sin, cos, mid * (1 - cos - sin)]
         maps: dict[str, list[float]] = {
-            # Shears hold the image's corner still, which is half a pixel before the first centre.
+            # Shears keep the image's corner fixed, which is half a pixel before the first centre.
             "ShearX": [1, m, m / 2, 0, 1, 0],
             "ShearY": [1, 0, 0, m, 1, m / 2],
             "TranslateX": [1, 0, -int(m), 0, 1, 0],
@@ -46,7 +47,7 @@ class Operation(NamedTuple):
         return maps.get(self.name, [1, 0, 0, 0, 1, 0])
 
     def levels(self) -> Tensor:
-        """What each of the 256 levels becomes, where that does not depend on the image."""
+        """The lookup table, for operations where it does not depend on the image."""
         ramp = torch.arange(256.0).view(1, 1, 1, 256)
         magnitude = torch.tensor([self.magnitude])
         if self.name == "Brightness":
@@ -67,13 +68,13 @@ def _histogram_levels(values: Tensor) -> tuple[Tensor, Tensor]:
     # Counts are whole numbers far below 2^24, so their fp32 sums are exact in any order.
     counts = level.new_zeros(*values.shape[:2], 256)
     counts = counts.scatter_add(2, values, level.new_ones(()).expand(values.shape))
-    through = counts.cumsum(2)
-    darker = through - counts
-    low = (through == 0).sum(2, keepdim=True)
-    high = (through < pixels).sum(2, keepdim=True)
+    cumulative = counts.cumsum(2)
+    darker = cumulative - counts
+    low = (cumulative == 0).sum(2, keepdim=True)
+    high = (cumulative < pixels).sum(2, keepdim=True)
 
     def quotient(numerator: Tensor, denominator: Tensor) -> Tensor:
-        # The half keeps whole quotients whole under a compiler's approximate division.
+        # Adding 0.5 keeps an exact quotient from rounding down under approximate division.
         return ((numerator + 0.5) / denominator.clamp(min=1)).floor().clamp(0, 255)
 
     step = ((darker.gather(2, high) + 0.5) / 255).floor()
@@ -94,9 +95,9 @@ class Stage(nn.Module):
         super().__init__()
         self.size = size
         names = {operation.name for operation in operations}
-        self.moves = bool(names & _GEOMETRIC)
+        self.has_affine = bool(names & _GEOMETRIC)
         self.blends = tuple(name for name in _BLENDS if name in names)
-        self.counts = bool(names.intersection(_FROM_HISTOGRAM))
+        self.needs_histogram = bool(names.intersection(_FROM_HISTOGRAM))
         tables = {
             "matrices": torch.tensor([op.matrix(size) for op in operations], dtype=torch.float32),
             "factors": torch.tensor(
@@ -111,7 +112,7 @@ class Stage(nn.Module):
             self.register_buffer(name, table, persistent=False)
 
     def forward(self, images: Tensor, choice: Tensor) -> Tensor:
-        if self.moves:
+        if self.has_affine:
             images = read_pixels(images, self.pixels(choice))
         return self.recolour(images, choice)
 
@@ -124,7 +125,7 @@ class Stage(nn.Module):
             images = self._blend(images.float(), kind, self.factors[choice])
         values = images.flatten(2).long()
         levels = self.levels[choice][:, None].expand(-1, 3, -1)
-        if self.counts:
+        if self.needs_histogram:
             for name, table in zip(_FROM_HISTOGRAM, _histogram_levels(values), strict=True):
                 levels = torch.where((kind == _KINDS.index(name))[:, None, None], table, levels)
         return levels.gather(2, values).view(images.shape)
@@ -143,7 +144,7 @@ class Stage(nn.Module):
 class AutoAugment(nn.Module):
     """The two stages of one of torchvision's policies, and each image's choice in them."""
 
-    chances: Tensor
+    probabilities: Tensor
 
     def __init__(self, policy: str, size: int):
         super().__init__()
@@ -158,12 +159,12 @@ class AutoAugment(nn.Module):
                 operations += [Operation(name, -m if signed else m), Operation(name, m)]
             stages.append(Stage(operations, size))
         self.first, self.second = stages
-        chances = [[chance for _, chance, _ in steps] for steps in source.policies]
-        self.register_buffer("chances", torch.tensor(chances), persistent=False)
+        probabilities = [[p for _, p, _ in steps] for steps in source.policies]
+        self.register_buffer("probabilities", torch.tensor(probabilities), persistent=False)
 
     def choose(self, draws: Tensor) -> tuple[Tensor, Tensor]:
         """Each image's operation in the first and second stage, from (N, POLICY_DRAWS) draws."""
-        policy = below(draws[:, 0], self.chances.shape[0])
-        applies, positive = draws[:, 1:3] < self.chances[policy], draws[:, 3:] >= 0.5
+        policy = random_int(draws[:, 0], self.probabilities.shape[0])
+        applies, positive = draws[:, 1:3] < self.probabilities[policy], draws[:, 3:] >= 0.5
         choice = (1 + 2 * policy[:, None] + positive) * applies
         return choice[:, 0], choice[:, 1]

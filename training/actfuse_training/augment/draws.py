@@ -1,4 +1,4 @@
-"""Turning uniform numbers in [0, 1) into the choices an augmentation makes."""
+"""Turning `draws`, uniform random numbers in [0, 1), into an augmentation's random choices."""
 
 import math
 from typing import NamedTuple
@@ -13,7 +13,7 @@ BOX_DRAWS = 2 * BOX_ATTEMPTS + 2
 
 
 class RandomTransform(nn.Module):
-    """A transform that is handed its random numbers: `n_draws` for each image."""
+    """A transform that takes its random numbers as an argument: `n_draws` for each image."""
 
     def __init__(self, img_size: int, normalise: Normalise, n_draws: int):
         super().__init__()
@@ -55,11 +55,11 @@ class Box(NamedTuple):
         return rows[:, None, :, None] & columns[:, None, None, :]
 
 
-def between(draws: Tensor, low: float, high: float) -> Tensor:
+def uniform(draws: Tensor, low: float, high: float) -> Tensor:
     return low + (high - low) * draws
 
 
-def below(draws: Tensor, count: Tensor | float) -> Tensor:
+def random_int(draws: Tensor, count: Tensor | float) -> Tensor:
     """Integers from 0 to count - 1. In fp32, a draw under 1 times `count` stays under `count`."""
     return (draws * count).long()
 
@@ -83,8 +83,8 @@ def random_box(
     If no attempt fits, the box is a square of side `fallback`.
     """
     areas, aspects, place = draws.split([BOX_ATTEMPTS, BOX_ATTEMPTS, 2], dim=1)
-    side = between(areas, *area).sqrt() * size
-    stretch = between(aspects, math.log(aspect[0]) / 2, math.log(aspect[1]) / 2).exp()
+    side = uniform(areas, *area).sqrt() * size
+    stretch = uniform(aspects, math.log(aspect[0]) / 2, math.log(aspect[1]) / 2).exp()
     heights, widths = (side / stretch).round().long(), (side * stretch).round().long()
     fits = (torch.maximum(heights, widths) <= longest) & (torch.minimum(heights, widths) > 0)
     # Attempt, height and width as the digits of one number: a single minimum picks all three.
@@ -93,5 +93,5 @@ def random_box(
     none = (BOX_ATTEMPTS * base + fallback) * base + fallback
     first = torch.where(fits, (attempt * base + heights) * base + widths, none).amin(1)
     height, width = first // base % base, first % base
-    top, left = below(place[:, 0], base - height), below(place[:, 1], base - width)
+    top, left = random_int(place[:, 0], base - height), random_int(place[:, 1], base - width)
     return Box(top, left, height, width)

@@ -8,12 +8,12 @@ from actfuse_training.augment.draws import (
     BOX_DRAWS,
     Box,
     RandomTransform,
-    below,
     per_image,
     random_box,
+    random_int,
 )
 from actfuse_training.augment.normalise import Normalise
-from actfuse_training.augment.resample import own_pixels, read_pixels, shifted_pixels
+from actfuse_training.augment.resample import identity_pixels, read_pixels, shifted_pixels
 from actfuse_training.augment.styles import Style
 
 ERASE_AREA = (0.02, 0.4)
@@ -23,34 +23,37 @@ MIX_DRAWS = 4  # the kind, the weight, and the row and column of CutMix's centre
 _COLUMNS = [4, POLICY_DRAWS, 1 + BOX_DRAWS, MIX_DRAWS]
 
 
-def erase(images: Tensor, draws: Tensor, chance: float, fill: Tensor) -> Tensor:
+def erase(images: Tensor, draws: Tensor, p: float, fill: Tensor) -> Tensor:
     """Paints a random box of some images in the colour `fill`."""
     size = images.shape[-1]
     box = random_box(draws[:, 1:], size, ERASE_AREA, ERASE_ASPECT, longest=size - 1, fallback=0)
-    box = box._replace(height=box.height * (draws[:, 0] < chance))
+    box = box._replace(height=box.height * (draws[:, 0] < p))
     return torch.where(box.mask(size), fill, images)
 
 
-def mix(images: Tensor, targets: Tensor, draws: Tensor, chance: float) -> tuple[Tensor, Tensor]:
+def mix(images: Tensor, targets: Tensor, draws: Tensor, p: float) -> tuple[Tensor, Tensor]:
     """CutMix or Mixup of each image with its neighbour; the last of an odd batch stays unmixed.
 
-    Batches are shuffled, so a neighbour is a random partner, and one that is on the same rank.
+    Batches are shuffled, so a neighbour is a random partner, and is on the same rank.
     """
     n, _, size, _ = images.shape
-    kind, share, centre = draws[:, 0], draws[:, 1], draws[:, 2:]  # Beta(1, 1) is uniform
-    cuts, blends = kind < chance / 2, (kind >= chance / 2) & (kind < chance)
-    middle, reach = below(centre, size), (below(share.sqrt(), size / 2) * cuts)[:, None]
-    start = (middle - reach).clamp(min=0)
-    extent = (middle + reach).clamp(max=size) - start
+    kind, weight, centre = draws[:, 0], draws[:, 1], draws[:, 2:]  # Beta(1, 1) is uniform
+    cuts, blends = kind < p / 2, (kind >= p / 2) & (kind < p)
+    middle, half_side = (
+        random_int(centre, size),
+        (random_int(weight.sqrt(), size / 2) * cuts)[:, None],
+    )
+    start = (middle - half_side).clamp(min=0)
+    extent = (middle + half_side).clamp(max=size) - start
     box = Box(start[:, 0], start[:, 1], extent[:, 0], extent[:, 1])
-    blended = share * blends
+    blended = weight * blends
 
     partner = (torch.arange(n, device=images.device) ^ 1).clamp(max=n - 1)
-    pixel_share = box.mask(size) + per_image(blended)
-    label_share = box.height * box.width / size**2 + blended
+    pixel_weight = box.mask(size) + per_image(blended)
+    label_weight = box.height * box.width / size**2 + blended
     return (
-        torch.lerp(images, images.index_select(0, partner), pixel_share),
-        torch.lerp(targets, targets.index_select(0, partner), label_share[:, None]),
+        torch.lerp(images, images.index_select(0, partner), pixel_weight),
+        torch.lerp(targets, targets.index_select(0, partner), label_weight[:, None]),
     )
 
 
@@ -65,7 +68,7 @@ class FinetuneAugment(RandomTransform):
         self.policy = None if style.policy is None else AutoAugment(style.policy, img_size)
 
     def draw(self, n: int, generator: torch.Generator | None = None) -> Tensor:
-        """A batch is mixed in one way. Every row holds that choice, so any slice of rows has it."""
+        """Mixing is chosen once per batch, and copied to every row so that each rank has it."""
         draws = super().draw(n, generator)
         draws[1:, -MIX_DRAWS:] = draws[:1, -MIX_DRAWS:]
         return draws
@@ -86,10 +89,10 @@ class FinetuneAugment(RandomTransform):
     def _transform(self, images: Tensor, place: Tensor, policy: Tensor) -> Tensor:
         size = self.img_size
         flip = place[:, 0] < self.style.flip_p
-        shift = below(place[:, 2:], 2 * self.padding + 1) - self.padding
+        shift = random_int(place[:, 2:], 2 * self.padding + 1) - self.padding
         shift = shift * (place[:, 1:2] < self.style.shift_p)
         if self.policy is None:
-            pixels = own_pixels(size, images.device)
+            pixels = identity_pixels(size, images.device)
             return read_pixels(images, shifted_pixels(pixels, size, shift, flip))
         first, second = self.policy.choose(policy)
         pixels = shifted_pixels(self.policy.first.pixels(first), size, shift, flip)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from actfuse_training.augment import colour
-from actfuse_training.augment.draws import BOX_DRAWS, RandomTransform, between, random_box
+from actfuse_training.augment.draws import BOX_DRAWS, RandomTransform, random_box, uniform
 from actfuse_training.augment.normalise import Normalise
 from actfuse_training.augment.resample import GaussianBlur, ResizedCrop
 from actfuse_training.augment.styles import Style
@@ -21,9 +21,9 @@ VIEW_DRAWS = sum(_COLUMNS)
 
 
 class Views(nn.Module):
-    """All views of one size, made as one batch. `blur_p` and `solarise_p` have an entry a view."""
+    """All views of one size, made as one batch. `blur_p` and `solarise_p` are per view."""
 
-    chances: Tensor
+    probabilities: Tensor
     jitter_range: Tensor
 
     def __init__(
@@ -43,7 +43,7 @@ class Views(nn.Module):
         self.blur = GaussianBlur(out_size, SIGMA[1]) if any(blur_p) else None
         self.solarises = any(solarise_p)
         jitter_range = torch.tensor([*style.jitter, style.hue])
-        self.register_buffer("chances", torch.tensor([blur_p, solarise_p]), persistent=False)
+        self.register_buffer("probabilities", torch.tensor([blur_p, solarise_p]), persistent=False)
         self.register_buffer("jitter_range", jitter_range, persistent=False)
 
     def forward(self, images: Tensor, draws: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ class Views(nn.Module):
         n, views, _ = draws.shape
         size = images.shape[-1]
         place, flip, jitter, grey, blur, solarise = draws.flatten(0, 1).split(_COLUMNS, dim=1)
-        blur_p, solarise_p = self.chances.repeat(1, n)
+        blur_p, solarise_p = self.probabilities.repeat(1, n)
 
         box = random_box(place, size, self.area, ASPECT, longest=size, fallback=size)
         x = self.crop(images, box, flip[:, 0] < self.style.flip_p)
@@ -59,14 +59,14 @@ class Views(nn.Module):
         if self.style.grey_p:
             x = colour.saturation(x, (grey[:, 0] >= self.style.grey_p).float())
         if self.blur is not None:
-            x = self.blur(x, between(blur[:, 1], *SIGMA) * (blur[:, 0] < blur_p))
+            x = self.blur(x, uniform(blur[:, 1], *SIGMA) * (blur[:, 0] < blur_p))
         if self.solarises:
             x = colour.solarise(x, torch.where(solarise[:, 0] < solarise_p, SOLARISE_FROM, 256.0))
         return x.unflatten(0, (n, views)).transpose(0, 1)
 
     def _jitter(self, x: Tensor, draws: Tensor) -> Tensor:
         # The order is fixed: an order per image would cost four passes of all four operations.
-        amounts = between(draws[:, 1:], -1, 1) * self.jitter_range
+        amounts = uniform(draws[:, 1:], -1, 1) * self.jitter_range
         amounts = amounts * (draws[:, :1] < self.style.jitter_p)
         for i, operation in enumerate((colour.brightness, colour.contrast, colour.saturation)):
             if self.style.jitter[i]:

@@ -11,7 +11,7 @@ INPUT_SCALES = tuple(choices("input_scale"))
 
 
 class Normalise(nn.Module):
-    """Maps (N, 3, H, W) pixels in 0-255 to fp32; alone, it is the evaluation transform.
+    """Maps (N, 3, H, W) pixels in 0-255 to fp32; evaluation uses no other transform.
 
     `standard` gives zero mean and unit variance per channel, `unit` 0.01 to 1.0, and `raw` 0 to
     255. `mean` and `std` are on the scale 0 to 1.

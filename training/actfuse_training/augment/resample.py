@@ -11,14 +11,14 @@ from actfuse_training.augment.draws import Box
 Pixels = tuple[Tensor, Tensor]  # row and column to read, each broadcastable to (N, S, S)
 
 
-def own_pixels(size: int, device: torch.device) -> Pixels:
+def identity_pixels(size: int, device: torch.device) -> Pixels:
     position = torch.arange(size, device=device, dtype=torch.int32)
     return position.view(1, size, 1), position.view(1, 1, size)
 
 
 def affine_pixels(matrix: Tensor, size: int) -> Pixels:
     """The nearest source pixel under (N, 6) maps from the output's (column, row, 1)."""
-    row, column = own_pixels(size, matrix.device)
+    row, column = identity_pixels(size, matrix.device)
     a, b, c, d, e, f = matrix[:, :, None, None].unbind(1)
     source_column = (a * column + c) + b * row
     source_row = (d * column + f) + e * row
@@ -26,7 +26,7 @@ def affine_pixels(matrix: Tensor, size: int) -> Pixels:
 
 
 def shifted_pixels(pixels: Pixels, size: int, shift: Tensor, flip: Tensor) -> Pixels:
-    """Where `pixels` of a flipped, then shifted image lie in the original. `shift` is (N, 2).
+    """Where `pixels` of a flipped, then shifted image are in the original. `shift` is (N, 2).
 
     Composing coordinates lets a flip, a padded crop and an affine map share one `read_pixels`.
     """
@@ -49,7 +49,7 @@ def read_pixels(images: Tensor, pixels: Pixels) -> Tensor:
 def _separable(images: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
     """vertical @ image @ horizontal.T for V pairs of (out, S) matrices per image: (N V, 3, ...).
 
-    With channels between rows and columns, each side is one product, and the V views read their
+    With channels between rows and columns, each side is one matmul, and the V views read their
     image without copying it.
     """
     n, _, size, _ = images.shape
@@ -61,7 +61,7 @@ def _separable(images: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
 
 
 class ResizedCrop(nn.Module):
-    """Crop, antialiased bicubic resize and flip, as two small matrix products."""
+    """Crop, antialiased bicubic resize and flip, as two small matmuls."""
 
     weights: Tensor
 
@@ -105,7 +105,7 @@ class GaussianBlur(nn.Module):
     def forward(self, images: Tensor, sigma: Tensor) -> Tensor:
         """Sigma 0 leaves an image as it is."""
         exponent = self.half_squares / sigma.square().clamp(min=1e-6)[:, None]
-        # The far tail is dropped: it would be denormal, which slows a CPU's products severalfold.
+        # The far tail is dropped: it would be denormal, which slows matmuls on a CPU.
         weights = torch.where(exponent < 20, -exponent, -math.inf).softmax(1)
         with torch.autocast(images.device.type, enabled=False):
             matrix = torch.tensordot(weights, self.taps, dims=1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True, kw_only=True)
 class Style:
-    """Settings of both phases; the defaults are the study's. A step set to 0 costs nothing."""
+    """Settings of both phases; the defaults are the paper preset's. A step set to 0 is skipped."""
 
     flip_p: float = 0.5
 
@@ -28,7 +28,7 @@ class Style:
     mix_p: float = 0.5  # half CutMix, half Mixup
 
     def lightened(self) -> "Style":
-        """What a small model gains from in a few epochs: crops, flips and a little jitter."""
+        """The version for small models and short runs: crops, flips and a little jitter."""
         return replace(
             self,
             local_views=2,
@@ -47,7 +47,7 @@ _STYLES = {
     "imagenet": Style(global_area=(0.5, 1.0), local_area=(0.2, 0.4), policy="imagenet"),
     # For classes that a mirror would swap, such as the left and the right kidney.
     "unflipped": Style(flip_p=0.0),
-    # Digits are centred and fill the frame: a small crop or a frequent shift loses the class.
+    # Digits are centred and fill the frame: a small crop or a frequent shift hides the digit.
     "digits": Style(
         flip_p=0.0,
         global_area=(0.8, 1.0),

@@ -90,7 +90,7 @@ def _parameter(name: str) -> inspect.Parameter:
 def takes_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command an option for each of these fields of `RunConfig`.
 
-    Those that the user sets arrive in its first parameter, as a dict. If a signal stops a run
+    The options that the user sets arrive in its first parameter, as a dict. If a signal stops a run
     inside the command, it exits with that signal's status.
     """
 

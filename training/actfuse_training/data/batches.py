@@ -1,4 +1,4 @@
-"""Batches on the device, from a split that lives there or streams from its memory map."""
+"""Batches on the device, from a split that is stored there or streamed from its memory map."""
 
 from collections.abc import Iterator
 
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from actfuse_training.data.dataset import Split
 
-# Of the device's total memory. Free memory would let ranks, or a resumed run, decide differently.
-RESIDENT_SHARE = 0.25
+# Of the GPU's total memory. Going by free memory, ranks or a resumed run could decide differently.
+RESIDENT_FRACTION = 0.25
 
 
 class BatchSource:
@@ -20,14 +20,14 @@ class BatchSource:
     def __init__(self, split: Split, device: torch.device | str, *, resident: bool | None = None):
         self.device = torch.device(device)
         self.resident = self._fits(split) if resident is None else resident
-        home = self.device if self.resident else torch.device("cpu")
-        self.images, self.labels = split.images.to(home), split.labels.to(home)
+        location = self.device if self.resident else torch.device("cpu")
+        self.images, self.labels = split.images.to(location), split.labels.to(location)
 
     def _fits(self, split: Split) -> bool:
         if self.device.type != "cuda":
             return True  # a memory map is already where a CPU needs it
         total = torch.cuda.get_device_properties(self.device).total_memory
-        return split.images.nbytes <= RESIDENT_SHARE * total
+        return split.images.nbytes <= RESIDENT_FRACTION * total
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -54,7 +54,7 @@ class BatchSource:
     def in_order(
         self, batch_size: int, rank: int = 0, world_size: int = 1
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """This rank's share of the split. Over all ranks, every image comes exactly once."""
+        """This rank's part of the split. Over all ranks, every image comes exactly once."""
         first, end = (len(self) * r // world_size for r in (rank, rank + 1))
         for start in range(first, end, batch_size):
             stop = min(start + batch_size, end)

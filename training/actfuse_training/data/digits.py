@@ -14,7 +14,7 @@ def digits(img_size: int | None) -> Source:
     size = img_size or 8
 
     def read(scratch: Path) -> Contents:
-        from sklearn.datasets import load_digits  # a second of imports that a cached set skips
+        from sklearn.datasets import load_digits  # slow to import, and not needed once cached
 
         bunch = load_digits()
         images = np.rint(bunch.images * (255 / 16)).astype(np.uint8)

@@ -6,7 +6,7 @@ import numpy as np
 
 from actfuse_training.data.source import digest
 
-TEST_SHARE = 0.2
+TEST_FRACTION = 0.2
 
 
 def held_out(labels: np.ndarray, keys: Sequence[str]) -> np.ndarray:
@@ -19,5 +19,5 @@ def held_out(labels: np.ndarray, keys: Sequence[str]) -> np.ndarray:
     mask = np.zeros(len(labels), bool)
     for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
         if len(members) > 1:
-            mask[members[: max(1, round(TEST_SHARE * len(members)))]] = True
+            mask[members[: max(1, round(TEST_FRACTION * len(members)))]] = True
     return mask

@@ -57,7 +57,7 @@ def grey_values(image: Image.Image) -> np.ndarray | None:
         return None
     values = np.asarray(image)
     if values.min() < 0 or values.max() > 65535:
-        raise ValueError("its values lie outside 0 to 65535; save it with 8 or 16 bits")
+        raise ValueError("its values are outside 0 to 65535; save it with 8 or 16 bits")
     return values
 
 

@@ -36,7 +36,7 @@ def _title(ax: Axes, text: str, count: int) -> None:
 def intervals(
     blocks: Mapping[str, Mapping[str, Estimate]], palette: Palette, label: str, *, tested: bool
 ) -> Figure:
-    """Means with their intervals and seeds. If `tested`, only a verdict fills its marker."""
+    """Means with their intervals and seeds. If `tested`, significant ones are filled."""
     acts = list(dict.fromkeys(act for block in blocks.values() for act in block))
     figure, axes = panels(len(blocks), 0.55 + 0.22 * len(acts), sharex=True, sharey=True)
     for ax, (title, block) in zip(axes, blocks.items(), strict=True):
@@ -97,7 +97,7 @@ def curves(
     curve: Curve,
     label: str,
 ) -> Figure:
-    """The mean over seeds, in a band from the least to the greatest."""
+    """The mean over seeds, in a band from the minimum to the maximum."""
     figure, axes = panels(len(blocks), 2.1 if len(blocks) < 5 else 1.6, sharex=True)
     for ax, (title, block) in zip(axes, blocks.items(), strict=True):
         alpha = min(0.15, 0.5 / max(1, len(block)))  # many bands would hide the lines

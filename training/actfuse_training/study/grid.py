@@ -1,4 +1,4 @@
-"""A study's definition: the settings that all its runs share, and the axes on which they differ."""
+"""A study's grid: the settings that all its runs share, and the axes on which they differ."""
 
 import dataclasses
 import hashlib

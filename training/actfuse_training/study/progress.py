@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from actfuse_training.run_folder import Record
 from actfuse_training.study.grid import RUNS, Run
 
-_DINO_STEP = 3  # its cost in fine-tuning steps, until one has been timed
+_DINO_STEP = 3  # a DINO step's cost in fine-tuning steps, assumed until one is timed
 _LOG_SECONDS = 30
 
 Kind = tuple[str, str, int | None]  # runs whose steps take about the same time
@@ -21,7 +21,7 @@ def _kind(run: Run) -> Kind:
     return run.config.phase, run.config.arch, run.config.depth
 
 
-def _guess(kind: Kind) -> float:
+def _relative_cost(kind: Kind) -> float:
     return (kind[2] or 1) * (_DINO_STEP if kind[0] == "pretrain" else 1)
 
 
@@ -50,9 +50,9 @@ class Forecast:
         rates = {kind: seconds / steps for kind, (seconds, steps) in self._timed.items() if steps}
         if not rates:
             return None
-        scale = sum(rate / _guess(kind) for kind, rate in rates.items()) / len(rates)
+        scale = sum(rate / _relative_cost(kind) for kind, rate in rates.items()) / len(rates)
         work = sum(
-            steps * rates.get(_kind(run), scale * _guess(_kind(run)))
+            steps * rates.get(_kind(run), scale * _relative_cost(_kind(run)))
             for run, steps in self.left.items()
         )
         return work / max(1, min(self._workers, len(self.left)))
@@ -117,7 +117,7 @@ class StudyProgress:
             self._bar.update(self._task, completed=completed, description=text)
 
     def finish(self, run: Run, result: Record | None) -> None:
-        """Without a result, the run has nothing to start from."""
+        """`result` is None for a run that was skipped because its DINO run diverged."""
         del self._forecast.left[run]
         if result is None:
             outcome = "not run, since DINO diverged"

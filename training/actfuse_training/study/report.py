@@ -36,7 +36,7 @@ class Picture:
     width: float  # in inches
 
 
-class _Composer:
+class _Sections:
     """Each of the page's sections as a sequence of tables and pictures."""
 
     def __init__(self, results: Results, path: Path) -> None:
@@ -69,7 +69,7 @@ class _Composer:
             yield self.picture("accuracy", figure, f"Test accuracy. {_MARKS}")
         blocks = {name: results.against_baseline(c) for name, c in self.named.items()}
         if any(e.values for block in blocks.values() for e in block.values()):
-            label = f"Test accuracy less that of {self.palette.label(results.baseline)} (points)"
+            label = f"Test accuracy minus that of {self.palette.label(results.baseline)} (points)"
             figure = figures.intervals(blocks, self.palette, label, tested=True)
             caption = f"Differences from {results.baseline}, paired by seed. {_VERDICTS}"
             yield self.picture("differences", figure, caption)
@@ -110,9 +110,9 @@ class _Composer:
                         blocks.setdefault(title, {}).setdefault(act, []).append(gap)
         if all(len(block) < 2 for block in blocks.values()):
             return None
-        label = f"Loss less that of {self.palette.label(results.baseline)}"
+        label = f"Loss minus that of {self.palette.label(results.baseline)}"
         figure = figures.curves(blocks, self.palette, figures.loss_curve, label)
-        caption = f"The same, less the loss of {results.baseline} on the same seed and batches."
+        caption = f"The same, minus the loss of {results.baseline} on the same seed and batches."
         return self.picture("loss-differences", figure, f"{caption} {_BANDS}")
 
     def _pretrained(self, condition: Condition, act: str) -> list[EndedRun]:
@@ -293,7 +293,7 @@ def write_report(path: Path, baseline: str | None = None) -> Results:
     results = Results(path, baseline)
     storage.save_bytes(path / CSV, as_csv(results).encode())
     with styled():
-        sections = _Composer(results, path).sections()
+        sections = _Sections(results, path).sections()
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

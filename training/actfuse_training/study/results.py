@@ -225,7 +225,7 @@ def _row(outcome: Outcome) -> Record:
     failed = next((r for r in (dino, tuning) if r.get("status") == "diverged"), {})
     done = outcome.tuning if outcome.status == "completed" else None
     return {
-        # A spreadsheet would evaluate a leading minus. This spelling is the same --act.
+        # A spreadsheet would evaluate a leading minus sign. --act accepts this prefix.
         "act": act if act[0].isalnum() else f"f(x) = {act}",
         **{axis: level for axis, level in condition._asdict().items() if axis != "lr"},
         "seed": seed,

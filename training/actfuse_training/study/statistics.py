@@ -20,7 +20,7 @@ class Estimate:
     """A mean over seeds. `margin` is half of its 95% interval, and `p` tests it against zero."""
 
     values: tuple[float, ...]
-    diverged: int = 0  # seeds that are not among `values` for that reason
+    diverged: int = 0  # the number of seeds that diverged, and so are not in `values`
     margin: float | None = None
     p: float | None = None
 
@@ -29,7 +29,7 @@ class Estimate:
         return statistics.fmean(self.values) if self.values else None
 
     def verdict(self, higher: str = "better", lower: str = "worse") -> str:
-        """Of a difference."""
+        """For an estimate of a difference: its sign if it is significant, else why not."""
         if self.diverged:
             return "no verdict: diverged"
         if self.p is None:
@@ -40,8 +40,8 @@ class Estimate:
 
 
 def estimate(by_seed: BySeed, resolution: float = 0.0) -> Estimate:
-    """`resolution` is the least spread to assume. An accuracy moves in steps of one test image, so
-    a few seeds can agree exactly, and that must not pass for certainty."""
+    """`resolution` is a floor for the standard deviation. An accuracy moves in steps of one test
+    image, so a few seeds can agree exactly by chance."""
     values = tuple(value for value in by_seed.values() if value is not None)
     n, diverged = len(values), len(by_seed) - len(values)
     if n < 2:
@@ -49,7 +49,7 @@ def estimate(by_seed: BySeed, resolution: float = 0.0) -> Estimate:
     mean = statistics.fmean(values)
     error = max(statistics.stdev(values), resolution) / math.sqrt(n)
     t = abs(mean) / error if error else math.inf if mean else 0.0
-    # The survivors are not a fair sample, so they get an interval but no test.
+    # The seeds that did not diverge are a biased sample, so they get an interval but no test.
     p = None if diverged else 2 * float(stdtr(n - 1, -t))
     return Estimate(values, diverged, error * float(stdtrit(n - 1, 1 - ALPHA / 2)), p)
 
@@ -57,12 +57,12 @@ def estimate(by_seed: BySeed, resolution: float = 0.0) -> Estimate:
 def difference(
     these: Sequence[BySeed], those: Sequence[BySeed], resolution: float = 0.0
 ) -> Estimate:
-    """The mean of `these` less the mean of `those`, seed by seed, on the seeds that all have."""
+    """The mean of `these` minus the mean of `those`, seed by seed, on the seeds that all have."""
     differences: dict[int, float | None] = {}
     for seed in sorted(set.intersection(*(set(runs) for runs in (*these, *those)))):
         a, b = ([v for runs in side if (v := runs[seed]) is not None] for side in (these, those))
-        whole = len(a) == len(these) and len(b) == len(those)
-        differences[seed] = statistics.fmean(a) - statistics.fmean(b) if whole else None
+        complete = len(a) == len(these) and len(b) == len(those)
+        differences[seed] = statistics.fmean(a) - statistics.fmean(b) if complete else None
     return estimate(differences, resolution)
 
 

@@ -61,7 +61,7 @@ def ranking(results: Results) -> Table:
 
     return Table(
         "Ranking by test accuracy",
-        f"Per cent, as mean ± half the 95% t interval over seeds. Differences from "
+        f"Percent, as mean ± half the 95% t interval over seeds. Differences from "
         f"{results.baseline} are paired by seed, and p is Holm-adjusted within each block. A tie "
         "is a difference within the noise; it does not show that two activations are equal.",
         ["activation", "seeds", "accuracy", "difference", "p", "verdict"],
@@ -85,7 +85,7 @@ def effect(results: Results, axis: str) -> Table | None:
     for condition, control, family in results.effects(axis):
         rows = []
         for act, e in family.items():
-            # Of the paired seeds alone, or the two means would not give their difference.
+            # Only the paired seeds, so that the two means differ by the reported difference.
             runs = [results.completed(side, act) for side in (control, condition)]
             seeds = runs[0].keys() & runs[1].keys()
             sides = [_mean((accuracy(side[seed]) for seed in seeds), ".2f") for side in runs]
@@ -118,21 +118,21 @@ def effect(results: Results, axis: str) -> Table | None:
 
 
 def monotonicity(results: Results) -> Table | None:
-    plain = [act for act in results.acts if properties(act).monotonic]
-    dipping = [act for act in results.acts if act not in plain]
-    if not plain or not dipping:
+    monotonic = [act for act in results.acts if properties(act).monotonic]
+    others = [act for act in results.acts if act not in monotonic]
+    if not monotonic or not others:
         return None
     family = holm(
         {
-            c: results.pooled([(c, act) for act in dipping], [(c, act) for act in plain])
+            c: results.pooled([(c, act) for act in others], [(c, act) for act in monotonic])
             for c in results.conditions
         }
     )
     return Table(
         "Non-monotonic against monotonic",
-        f"Mean test accuracy of {', '.join(dipping)} less that of {', '.join(plain)}, paired by "
-        "seed; p is Holm-adjusted over the rows. It speaks of these functions, not of their kinds: "
-        "one weak member can decide it.",
+        f"Mean test accuracy of {', '.join(others)} minus that of {', '.join(monotonic)}, "
+        "paired by seed; p is Holm-adjusted over the rows. It holds for these functions only: "
+        "a single weak one can decide it.",
         ["condition", "seeds", "difference", "p", "verdict"],
         "lrrrl",
         [("", [[results.name(c), _seeds(e), *_test(e)] for c, e in family.items()])],
@@ -178,11 +178,11 @@ def convergence(results: Results) -> Table:
     versus = ["difference", "verdict"]
     return Table(
         "How fast and how evenly the training loss falls",
-        f"Halfway is the step at which the smoothed loss has made half of {results.baseline}'s "
-        "fall. Mean loss is over all steps. Roughness is the root mean square change from step to "
-        "step; much of it comes from the batches, which paired runs share, and it grows as a "
-        "model learns to tell easy batches from hard ones. Differences and "
-        "verdicts are as in the ranking.",
+        "Halfway is the step at which the smoothed loss has fallen half as far as "
+        f"{results.baseline}'s does in all. Mean loss is over all steps. Roughness is the root "
+        "mean square change from step to step; much of it comes from the batches, which paired "
+        "runs share, and it grows as a model learns to tell easy batches from hard ones. "
+        "Differences and verdicts are as in the ranking.",
         ["activation", "halfway", "mean loss", *versus, "roughness", *versus],
         "lrrrlrrl",
         _by_condition(results, rows),
