@@ -66,7 +66,7 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file ({error})") from error
     if _HEADER_KEY not in metadata:
@@ -84,7 +84,9 @@ def _has_zeroed_end(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) ->
     """For the files of 0.1.0, which have no checksum. A copy that was cut short can end in zeros,
     and the last tensor of a run's checkpoint or model is always a randomly initialised weight."""
     from_a_run = "records" in header or "data" in header.get("notes", {})
-    return from_a_run and not any(last.flatten()[-2:].any() for last in [*tensors.values()][-1:])
+    # safetensors orders a file by type, widest first, and then by name.
+    names = [name for name, tensor in tensors.items() if tensor.dtype == torch.float32]
+    return from_a_run and bool(names) and not tensors[max(names)].flatten()[-2:].any()
 
 
 def layout_differences(found: Mapping[str, Tensor], needed: Mapping[str, Tensor]) -> list[str]:

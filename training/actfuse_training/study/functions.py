@@ -1,4 +1,4 @@
-"""An activation's properties, read off its values from -20 to 20."""
+"""An activation's properties, computed from its values from -20 to 20."""
 
 import functools
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _FORMULAS["tanh"] = "(e^x - e^-x) / (e^x + e^-x)"  # its definition is spelled f
 
 @dataclass(frozen=True)
 class Properties:
-    """Those of a learnable activation hold at its parameter's initial value."""
+    """For a learnable activation, they hold at its parameter's initial value."""
 
     name: str
     formula: str
@@ -27,7 +27,7 @@ class Properties:
     defined: bool  # finite everywhere
     monotonic: bool
     smooth: bool  # the derivative has no jump
-    minimum: tuple[float, float] | None  # x and value, if the least value lies at no end
+    minimum: tuple[float, float] | None  # x and value, if the minimum is not at either end
     flat_tails: tuple[bool, bool]  # on the left, on the right
 
 
