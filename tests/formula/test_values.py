@@ -229,3 +229,28 @@ def test_the_slope_of_a_quotient_with_a_huge_divisor(device):
         y = actfuse.bias_act(x, None, "x e^x / (1 + e^x + e^(a x))", param=x.new_ones(1))
     (slope,) = torch.autograd.grad(y.sum(), x)
     torch.testing.assert_close(slope, torch.full_like(x, 0.5), rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("text", "eager"),
+    [
+        ("where(x > 0, x^3, 0)", lambda x, a: torch.where(x > 0, x, 0) ** 3),
+        ("min(max(x, -1), 1)", lambda x, a: x.clamp(-1, 1)),
+        ("sqrt(relu(x))", lambda x, a: x.relu().sqrt()),
+        ("a relu2(x)", lambda x, a: a.detach() * x.relu().square()),
+        ("max(x, a)", lambda x, a: torch.where(x > a, x, a)),
+    ],
+)
+def test_an_infinite_gradient_stops_at_a_flat_piece(text, eager, device):
+    x = torch.tensor([-2.0, 0.5, 3.0], device=device, requires_grad=True)
+    a, dy = torch.ones_like(x, requires_grad=True), torch.full_like(x, math.inf)
+    expected = torch.autograd.grad(eager(x, a), x, dy)[0]
+    assert expected[0] == 0
+    param = None if get_activation(text).param_init is None else a
+    for op in (actfuse.bias_act, actfuse.reference.bias_act):
+        assert torch.equal(torch.autograd.grad(op(x, None, text, param=param), x, dy)[0], expected)
+
+
+def test_a_formula_without_a_flat_piece_pays_for_no_select():
+    for text in ("x tanh(e^x)", "where(x > 0, x, 0.2x)", "x / sqrt(1 + x^2)"):
+        assert not get_activation(text).piecewise

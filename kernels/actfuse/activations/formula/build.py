@@ -4,13 +4,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import sympy
+
 from actfuse.activations.builtin import BUILT_IN
 from actfuse.activations.formula.codegen import outputs_of, reference_function, triton_function
 from actfuse.activations.formula.guards import keeping_nan, with_tails
 from actfuse.activations.formula.problems import problems
 from actfuse.activations.formula.rewrite import built_in, stable_form
 from actfuse.activations.formula.samples import Sample, kernel_samples, reference_samples, truths
-from actfuse.activations.formula.symbols import Expr, X
+from actfuse.activations.formula.symbols import ZERO, Expr, X, name_of
 from actfuse.activations.formula.syntax import Formula
 from actfuse.spec import Activation
 
@@ -33,6 +35,7 @@ def _build(formula: Formula) -> tuple[Activation, list[str]]:
             found = problems(formula, kernel_samples(value, formula, known))
             return replace(same, name=formula.text, param_init=formula.a), found
 
+    piecewise = any(map(_has_flat_piece, outputs_of(value)[1:]))
     value = keeping_nan(value, formula)
 
     def guarded_form(
@@ -50,5 +53,16 @@ def _build(formula: Formula) -> tuple[Activation, list[str]]:
         outputs[0] = value  # nor forward for one that only the derivative needs
     worst = [e if e.is_broken() else k for e, k in zip(eager_samples, samples, strict=True)]
     reference = reference_function(eager, formula.a is not None)
-    activation = Activation(formula.text, reference, triton_function(outputs), formula.a)
+    kernel = triton_function(outputs)
+    activation = Activation(formula.text, reference, kernel, formula.a, piecewise)
     return activation, problems(formula, worst)
+
+
+def _has_flat_piece(derivative: Expr) -> bool:
+    """Whether some branch of `derivative`, or of a built-in that it calls, is exactly zero."""
+    for part in sympy.preorder_traversal(derivative):
+        if name_of(part) == "where" and ZERO in part.args[1:]:
+            return True
+        if name_of(part).startswith("slope") and BUILT_IN[name_of(part.args[0])].piecewise:
+            return True
+    return False

@@ -22,7 +22,11 @@ from actfuse.kernels import maths
 from actfuse.kernels.launch import device_function
 from actfuse.spec import Reference
 
-_SMALLEST_NORMAL = 2.0**-126  # Triton would make a smaller literal, and all it touches, fp64
+_SMALLEST_NORMAL = primitives.SMALLEST_NORMAL.value
+_LOWEST_VALUES = {
+    **dict.fromkeys(("exp", "abs", "sqrt", "power", "sigmoid", "softplus", "relu", "relu2"), 0.0),
+    **dict.fromkeys(("expm1", "sin", "cos", "tanh", "erf"), -1.0),
+}
 
 # For each function: its text in Triton, and in PyTorch.
 _TEMPLATES = {
@@ -31,7 +35,7 @@ _TEMPLATES = {
     "expm1": ("expm1({}, True)", "expm1({})"),
     "log": ("tl.log({})", "torch.log({})"),
     "log1p": ("log1p({})", "torch.log1p({})"),
-    "sqrt": ("tl.sqrt({})", "torch.sqrt({})"),
+    "sqrt": ("sqrt({})", "torch.sqrt({})"),
     "abs": ("tl.abs({})", "torch.abs({})"),
     "sin": ("tl.sin({})", "torch.sin({})"),
     "cos": ("tl.cos({})", "torch.cos({})"),
@@ -101,16 +105,39 @@ class _Writer:
         return self.call(name_of(expr), expr)
 
     def product(self, expr: Expr) -> str:
-        # x comes last, a factor at a time: a gate that has fallen to 0 must not meet x^2 = inf.
-        others, degree = [], 0
+        """Orders the factors so that no partial result overflows before the product does."""
+        others, divisors, xs = [], [], []
         for factor in expr.args:
             base, n = self.shared.get(factor, factor).as_base_exp()
             if base == X and 0 < n <= 4:
-                degree += int(n)
+                xs += [X] * int(n)
+            elif -4 <= n < 0 and self.may_be_subnormal(base):  # then 1 / base may be infinite
+                divisors += [base] * int(-n)
             else:
                 others.append(factor)
         others.sort(key=lambda factor: factor.is_Number)
-        return " * ".join(map(self.name, [*others, *[X] * degree]))
+        # x comes last, one factor at a time: a sigmoid that is 0 must not multiply x^2 = inf.
+        text = " * ".join(map(self.name, [*others, *xs[:1]])) or "1.0"
+        text += "".join(f" / {self.name(divisor)}" for divisor in divisors)
+        return text + "".join(f" * {self.name(x)}" for x in xs[1:])
+
+    def may_be_subnormal(self, expr: Expr) -> bool:
+        is_root = name_of(self.shared.get(expr, expr)) == "sqrt"
+        return not is_root and self.lower_bound(expr) < _SMALLEST_NORMAL
+
+    def lower_bound(self, expr: Expr) -> float:
+        """A number that `expr` never falls below."""
+        expr = self.shared.get(expr, expr)
+        if expr.is_Number:
+            return float(expr)
+        if name_of(expr) in _LOWEST_VALUES:
+            return _LOWEST_VALUES[name_of(expr)]
+        if expr.is_Pow:
+            return 0.0 if expr.exp.is_even or self.lower_bound(expr.base) >= 0 else -math.inf
+        if not (expr.is_Add or expr.is_Mul):
+            return -math.inf
+        bounds = [self.lower_bound(arg) for arg in expr.args]
+        return sum(bounds) if expr.is_Add else math.prod(bounds) if min(bounds) >= 0 else -math.inf
 
     def whole_power(self, base: Expr, n: int) -> str:
         def raised(k: int) -> str:
@@ -140,26 +167,24 @@ class _TritonWriter(_Writer):
         self.calls: dict[Expr, str] = {}
 
     def number(self, value: float) -> str:
+        # Triton would make a subnormal literal fp64, and with it all that it touches.
         return _literal(value if abs(value) >= _SMALLEST_NORMAL else 0.0)
 
     def reciprocal(self, base: Expr) -> str:
         base = self.shared.get(base, base)
         if name_of(base) == "sqrt":
-            return f"tl.rsqrt({self.name(base.args[0])})"
-        return (
-            f"reciprocal({self.name(base)})" if self.is_unsigned(base) else super().reciprocal(base)
-        )
+            return self.root("rsqrt", base.args[0])
+        if self.may_be_subnormal(base):
+            return super().reciprocal(base)
+        return f"reciprocal({self.name(base)})"
 
-    def is_unsigned(self, expr: Expr) -> bool:
-        expr = self.shared.get(expr, expr)
-        if expr.is_Add or expr.is_Mul:
-            return all(map(self.is_unsigned, expr.args))
-        if expr.is_Pow:
-            return expr.exp.is_even or self.is_unsigned(expr.base)
-        unsigned = ("exp", "abs", "sqrt", "power", "sigmoid", "softplus", "relu")
-        return bool(expr > 0) if expr.is_Number else name_of(expr) in unsigned
+    def root(self, name: str, u: Expr) -> str:
+        """Triton's own function is one instruction, but reads a subnormal input as zero."""
+        return f"{name if self.may_be_subnormal(u) else 'tl.' + name}({self.name(u)})"
 
     def call(self, name: str, expr: Expr) -> str:
+        if name == "sqrt":
+            return self.root(name, expr.args[0])
         if name in _TEMPLATES:
             return super().call(name, expr)
         if name in ("slope", "slope_by_a"):

@@ -5,6 +5,23 @@ import triton.language as tl
 from actfuse.kernels.launch import device_function
 from actfuse.kernels.maths import LOG2E, normal_tail, reciprocal
 
+# A GPU's sqrt and rsqrt read a smaller input as zero, so such an input is scaled up first.
+SMALLEST_NORMAL = tl.constexpr(2.0**-126)
+
+
+@device_function
+def sqrt(x: tl.tensor) -> tl.tensor:
+    tiny = x < SMALLEST_NORMAL
+    root = tl.sqrt(tl.where(tiny, x * 2.0**24, x))
+    return tl.where(tiny, root * 2.0**-12, root)
+
+
+@device_function
+def rsqrt(x: tl.tensor) -> tl.tensor:
+    tiny = x < SMALLEST_NORMAL
+    root = tl.rsqrt(tl.where(tiny, x * 2.0**24, x))
+    return tl.where(tiny, root * 2.0**12, root)
+
 
 @device_function
 def normal_cdf(x: tl.tensor, RELATIVE: tl.constexpr) -> tl.tensor:
