@@ -6,6 +6,7 @@ would do nothing else, so `FusedMlp` and the modules from `fuse` both ask here o
 
 import enum
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from actfuse import _private
+from actfuse.activations import stored_activation
+from actfuse.dispatch.devices import backend
 
 # Any other subclass (quantised, sharded, lazy) has arithmetic of its own.
 _PLAIN_TENSORS = (Tensor, nn.Parameter, *_private.TRACING_TENSOR_TYPES)
@@ -85,6 +88,21 @@ def module_obstacle(module: Any, kind: type, name: str) -> Obstacle | None:
     return Obstacle(name, Cause.HOOKED) if hooked(module) else None
 
 
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    """The dtype of a Linear's output for this input."""
+    kind = x.device.type
+    casts = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if casts else x.dtype
+
+
+def refuse_jit_trace(x: Tensor) -> None:
+    """Gives one line instead of a traceback. Without the kernels, the ops can be traced."""
+    if torch.jit.is_tracing() and backend(x.device) != "eager":
+        raise TypeError(
+            "torch.jit cannot trace actfuse's kernels: use torch.compile or torch.export"
+        )
+
+
 def _weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
     parameters = _private.own_parameters(layer)
     if "weight" in parameters and "bias" in parameters:
@@ -124,6 +142,8 @@ class Mlp:
     half: int | None = None  # with one packed weight, the half that is activated
     between: tuple[str, ...] = ()  # the modules from the hidden tensor to `last`
     last: Linear | None = None
+    # Runs the model's own code for the activation: (owner, z) -> h. None if that keeps z's dtype.
+    eager_act: Callable[[nn.Module, Tensor], Tensor] | None = None
 
     def fuses_last(self, owner: nn.Module) -> bool:
         """Whether the last layer can now join the first in one op."""
@@ -158,21 +178,38 @@ class Mlp:
             "b1": b1,
             "w2": w2,
             "b2": b2,
-            "act": self.act,
+            "act": stored_activation(self.act),
             "param": self.learnable(owner),
             "gated": paired or self.half is not None,
         }
 
     def run(self, owner: nn.Module, x: Tensor, ops: Any) -> Tensor:
         """As much as can be fused. `ops` is `actfuse.ops` or `actfuse.reference`."""
+        refuse_jit_trace(x)
         if self.fuses_last(owner):
             return ops.mlp(x, **self.arguments(owner))
-        param = self.learnable(owner)
         if self.up is None and self.half is None:
-            y = ops.linear_act(x, *self.first.tensors(owner), self.act, param=param)
+            y = self._linear_act(owner, x, *self.first.tensors(owner), ops)
         else:
             (w, w_up), (b, b_up) = self.gate_and_up(owner)
-            y = ops.linear_act(x, w, b, self.act, param=param) * F.linear(x, w_up, b_up)
+            y = self._linear_act(owner, x, w, b, ops) * F.linear(x, w_up, b_up)
         for path in self.between:
             y = child(owner, path)(y)
         return y if self.last is None else child(owner, self.last.path)(y)
+
+    def _linear_act(
+        self, owner: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None, ops: Any
+    ) -> Tensor:
+        """The hidden tensor, in the dtype that the model's own code gives it.
+
+        That may be wider than the matmul's: autocast runs softplus in fp32, and an fp32 parameter
+        promotes a bf16 z. Running the code on no rows shows the dtype, and launches nothing.
+        """
+        act, param = stored_activation(self.act), self.learnable(owner)
+        z_dtype = matmul_dtype(x)
+        if self.eager_act is not None and z_dtype.itemsize == 2:
+            with torch.no_grad():
+                dtype = self.eager_act(owner, x.new_empty((0, len(weight)), dtype=z_dtype)).dtype
+            if dtype != z_dtype:  # a cast afterwards would be too late for exp(12) in fp16
+                return ops.bias_act(F.linear(x, weight, bias).to(dtype), None, act, param=param)
+        return ops.linear_act(x, weight, bias, act, param=param)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from actfuse import _private, ops, reference
-from actfuse.activations import get_activation
+from actfuse.activations import stored_activation
+from actfuse.activations.formula.registry import parameters_without_gradient
 from actfuse.activations.matching import builtin_name
 from actfuse.children import (
     Linear,
@@ -19,6 +20,7 @@ from actfuse.children import (
     is_plain,
     module_obstacle,
     passes_through,
+    refuse_jit_trace,
 )
 
 # The classes whose `forward` is known to be one of the kernels' norms. A subclass may differ.
@@ -53,20 +55,21 @@ class ActivationLayer(NotScriptable, nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        found = get_activation(act)
+        found = stored_activation(act)
         self.name = found.name
         self.register_parameter("weight", None)
         if found.param_init is not None:
-            self.weight = nn.Parameter(torch.empty(1, device=device, dtype=dtype))
+            learnable = not parameters_without_gradient(found)
+            self.weight = nn.Parameter(torch.empty(1, device=device, dtype=dtype), learnable)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        init = get_activation(self.name).param_init
+        init = stored_activation(self.name).param_init
         if self.weight is not None and init is not None:
             nn.init.constant_(self.weight, init)
 
     def forward(self, z: Tensor) -> Tensor:
-        return get_activation(self.name).reference(z, self.weight)
+        return stored_activation(self.name).reference(z, self.weight)
 
     def extra_repr(self) -> str:
         return self.name
@@ -167,6 +170,7 @@ class FusedMlp(NotScriptable, nn.Module):
         mlp, norm_arguments = self._as_one_op(), _norm_arguments(norm, x)
         if mlp is None or norm_arguments is None or hooked(self) or not is_plain(x):
             return reference.add_residual(x, self(norm(x)), scale, keep)
+        refuse_jit_trace(x)
         return ops.norm_mlp(x, scale=scale, keep=keep, **norm_arguments, **mlp.arguments(self))
 
 

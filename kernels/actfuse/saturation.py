@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from actfuse.activations import get_activation
+from actfuse.activations import stored_activation
 from actfuse.fusing import FoundMlp, find_mlps, record_preactivations
 
 FLAT_BELOW = 0.01  # the size of a derivative
@@ -43,7 +43,7 @@ class Saturation:
 
 def value_and_slope(act: str, z: Tensor, param: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The activation and its derivative at `z`. `param` defaults to its initial value."""
-    activation = get_activation(act)
+    activation = stored_activation(act)
     if param is None and activation.param_init is not None:
         param = z.new_full((1,), activation.param_init)
     with torch.enable_grad():

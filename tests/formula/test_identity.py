@@ -1,6 +1,7 @@
 """A formula on every path, and wherever its text has to travel."""
 
 import copy
+import functools
 import io
 import os
 import pickle
@@ -163,3 +164,25 @@ def test_the_examples_in_the_docs_run():
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
     torch.testing.assert_close(names["y"], names["x"] * names["x"].exp().tanh())
+
+
+@pytest.mark.parametrize("text", ["where(x > a, x, 0)", "x + a - a", "where(x > a, 1, 2) x; a = 3"])
+def test_a_parameter_without_a_gradient_is_refused(text):
+    defining = functools.partial(actfuse.define_activation, "stuck")
+    for use in (get_activation, actfuse.ActivationLayer, defining):
+        with pytest.raises(ValueError, match=r"^the parameter a of .* cannot be learned.*$"):
+            use(text)
+
+
+def test_a_stored_model_with_such_a_parameter_still_runs(device):
+    stored = "where(x > a, x, 0); a = 0.5"
+    with pytest.raises(ValueError, match="cannot be learned"):
+        get_activation(stored)
+    mlp = actfuse.FusedMlp(8, 16, stored, device=device)  # as `load_model` builds it
+    assert not mlp.act.weight.requires_grad
+    mlp.act.weight.requires_grad_()  # as version 0.1.0 pickled it
+    mlp, x = pickle.loads(pickle.dumps(mlp)), torch.randn(5, 8, device=device)
+    with record_launches() as launches:
+        y = mlp(x)
+    assert launches
+    torch.testing.assert_close(y, mlp.fc2(nn.functional.threshold(mlp.fc1(x), 0.5, 0)))

@@ -35,7 +35,7 @@ def ops_run(monkeypatch):
 
         monkeypatch.setattr(ops, name, watched)
 
-    for name in ("linear_act", "mlp", "norm_mlp"):
+    for name in ("bias_act", "linear_act", "mlp", "norm_mlp"):
         watch(name)
     return names
 

@@ -105,6 +105,17 @@ def updates_its_input(self, x):
     return x[:, 1:] * 2
 
 
+def thresholded(self, x):
+    h = self.up(x)
+    return self.down(torch.where(h > self.beta, h, 0.0))
+
+
+def test_a_threshold_that_gets_no_gradient_is_fused(fuse_checked):
+    model = written(thresholded)
+    model.beta.requires_grad_(False)
+    assert fuse_checked(model, features())[1] == ["mlp"]
+
+
 @pytest.mark.parametrize("forward", [learnable_swish, kinked, updates_its_input])
 def test_written_out_code_is_fused_with_its_kinks(forward, fuse_checked):
     model = written(forward)

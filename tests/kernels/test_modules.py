@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import pickle
 
 import pytest
@@ -13,6 +14,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.flop_counter import FlopCounterMode
 
 import actfuse
+from actfuse.dispatch import devices
 from actfuse.kernels.launch import record_launches
 
 pytestmark = pytest.mark.filterwarnings("ignore:FusedMlp runs unfused")
@@ -199,3 +201,19 @@ def test_torchscript_is_refused_in_one_line():
     for module in (actfuse.FusedMlp(4, 8), converted, actfuse.ActivationLayer()):
         with pytest.raises(TypeError, match=r"^torch.jit cannot .*torch.export$"):
             torch.jit.script(nn.Sequential(module))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
+def test_jit_trace_is_refused_in_one_line_where_the_kernels_run(device, monkeypatch):
+    converted, mlp = timm.layers.Mlp(4, 8).to(device), actfuse.FusedMlp(4, 8, device=device)
+    actfuse.fuse(converted)
+    x, norm = torch.randn(3, 4, device=device), nn.LayerNorm(4, device=device)
+    for function in (mlp, converted, lambda x: mlp.residual(x, norm)):
+        with pytest.raises(TypeError, match=r"^torch.jit cannot .*torch.export$"):
+            torch.jit.trace(function, x)
+    monkeypatch.setattr(devices, "_backend", lambda device: "eager")
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.trace(converted, x), file)
+    file.seek(0)
+    torch.testing.assert_close(torch.jit.load(file)(2 * x), converted(2 * x))

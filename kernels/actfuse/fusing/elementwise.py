@@ -11,7 +11,8 @@ from torch import fx, nn
 from torch.nn.parameter import is_lazy
 
 from actfuse import _private
-from actfuse.activations import get_activation, list_activations
+from actfuse.activations import list_activations, stored_activation
+from actfuse.activations.formula.syntax import FormulaError, parse
 from actfuse.children import child, tensor_at
 from actfuse.fusing.layers import Setting, Unfusable, is_opaque, joined
 from actfuse.fusing.tracing import trace
@@ -166,11 +167,10 @@ def name_for(owner: nn.Module, expression: Expression) -> str:
     if direct and direct[1] in list_activations():
         return direct[1]
     try:
-        found = get_activation(text)
-    except ValueError as error:
-        problem = str(error).partition(", at character")[0]
-        raise Unfusable(f"its activation does not fit in a formula ({problem})") from error
-    same = [name for name in list_activations() if get_activation(name).kernel is found.kernel]
+        found = stored_activation(parse(text).text)
+    except FormulaError as error:
+        raise Unfusable(f"its activation does not fit in a formula ({error.problem})") from error
+    same = [name for name in list_activations() if stored_activation(name).kernel is found.kernel]
     return same[0] if same else found.name
 
 

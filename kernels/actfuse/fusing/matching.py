@@ -19,7 +19,7 @@ from actfuse.fusing.layers import (
     looks_linear,
     original_class,
 )
-from actfuse.fusing.program import Bypassed, Program, Ref, Step
+from actfuse.fusing.program import Bypassed, EagerActivation, Program, Ref, Step
 from actfuse.fusing.tracing import trace
 from actfuse.fusing.verify import same_linear_map
 
@@ -101,6 +101,7 @@ def _front(owner: nn.Module, node: fx.Node, first: Linear) -> Match | None:
             continue
         expression, nodes = found[0], [node, *found[1]]
         mlp = Mlp(first, name_for(owner, expression), expression.param)
+        mlp = replace(mlp, eager_act=_eager_activation(source, found[1]))
         gate = _gate_partner(nodes[-1])
         if halves:
             if gate is None or gate[1] is not halves[1 - half]:
@@ -114,6 +115,16 @@ def _front(owner: nn.Module, node: fx.Node, first: Linear) -> Match | None:
         if mlp.param is None or tensor_at(owner, mlp.param).numel() in (1, width):
             return Match(mlp, sorted(nodes), expression, None)
     return None
+
+
+def _eager_activation(source: fx.Node, nodes: list[fx.Node]) -> EagerActivation:
+    tensors = [arg for node in nodes for arg in node.all_input_nodes if arg.op == "get_attr"]
+    refs, steps = {source: Ref(0)}, []
+    for node in dict.fromkeys([*tensors, *nodes]):
+        args, kwargs = _plain(node.args, refs), _plain(node.kwargs, refs)
+        steps.append(Step(node.op, node.target, args, kwargs, frees=()))
+        refs[node] = Ref(len(refs))
+    return EagerActivation(tuple(steps))
 
 
 def _with_back(owner: nn.Module, match: Match, taken: Collection[fx.Node]) -> Match:

@@ -105,12 +105,26 @@ class Program:
             for path in self.tail:
                 y = child(owner, path)(y)
             return y
-        results: list[Any] = list(inputs)
-        for step in self.steps:
-            results.append(_perform(step, owner, results, ops))
-            for index in step.frees:
-                results[index] = None
-        return results[-1]
+        return _run_steps(self.steps, owner, inputs, ops)
+
+
+@dataclass(frozen=True)
+class EagerActivation:
+    """The steps of the trace that an MLP's activation replaces."""
+
+    steps: tuple[Step, ...]
+
+    def __call__(self, owner: nn.Module, z: Tensor) -> Tensor:
+        return _run_steps(self.steps, owner, [z], None)
+
+
+def _run_steps(steps: tuple[Step, ...], owner: nn.Module, inputs: list[Tensor], ops: Any) -> Any:
+    results: list[Any] = list(inputs)
+    for step in steps:
+        results.append(_perform(step, owner, results, ops))
+        for index in step.frees:
+            results[index] = None
+    return results[-1]
 
 
 def _perform(step: Step, owner: nn.Module, results: list[Any], ops: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from actfuse import _private, reference
 from actfuse._private import tree_flatten
-from actfuse.activations import get_activation
+from actfuse.activations import stored_activation
 from actfuse.children import tensor_at
 from actfuse.fusing.layers import Unfusable, bare_copy, names_used_by, original_class
 from actfuse.fusing.program import Program
@@ -71,7 +71,7 @@ def same_activation(module: nn.Module, act: str, param: str | None) -> bool:
         _, expected = _observe(twin.forward, [z])
     except Exception:  # the model's own code
         return False
-    _, found = _observe(lambda z: get_activation(act).reference(z, a), [z])
+    _, found = _observe(lambda z: stored_activation(act).reference(z, a), [z])
     return all(
         ours.shape == theirs.shape and torch.allclose(ours, theirs, 1e-6, 1e-8, equal_nan=True)
         for ours, theirs in zip(found[::2], expected[::2], strict=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import NamedTuple
 
 import sympy
 
@@ -13,29 +14,36 @@ from actfuse.activations.formula.problems import problems
 from actfuse.activations.formula.rewrite import built_in, stable_form
 from actfuse.activations.formula.samples import Sample, kernel_samples, reference_samples, truths
 from actfuse.activations.formula.symbols import ZERO, Expr, X, name_of
-from actfuse.activations.formula.syntax import Formula
+from actfuse.activations.formula.syntax import Formula, FormulaError
 from actfuse.spec import Activation
 
 
-def build(formula: Formula) -> tuple[Activation, list[str]]:
-    """The activation, and what its user should be told about it."""
+class Built(NamedTuple):
+    activation: Activation
+    warnings: list[str]  # phrases that follow the formula in a sentence
+    without_gradient: tuple[str, ...] = ()  # the parameters whose gradient is zero everywhere
+
+
+def build(formula: Formula) -> Built:
     # A formula may first be met under torch.export, autocast or inference mode, or inside an op,
     # where autograd is off. All of those are per thread, and the check needs plain eager PyTorch.
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(_build, formula).result()
 
 
-def _build(formula: Formula) -> tuple[Activation, list[str]]:
+def _build(formula: Formula) -> Built:
     value = stable_form(formula)
     known = truths(formula)
     if all(sample.truth is None for sample in known):
-        raise ValueError(f"the formula {formula.text} is undefined for every x")
+        raise FormulaError(f"the formula {formula.text} is undefined for every x")
     for name, same in BUILT_IN.items():
         if value == built_in(name, X) and (same.param_init is None) == (formula.a is None):
             found = problems(formula, kernel_samples(value, formula, known))
-            return replace(same, name=formula.text, param_init=formula.a), found
+            return Built(replace(same, name=formula.text, param_init=formula.a), found)
 
-    piecewise = any(map(_has_flat_piece, outputs_of(value)[1:]))
+    _, by_x, by_a = outputs_of(value)
+    piecewise = _has_flat_piece(by_x) or _has_flat_piece(by_a)
+    without_gradient = ("a",) if formula.a is not None and by_a == 0 else ()
     value = keeping_nan(value, formula)
 
     def guarded_form(
@@ -55,7 +63,7 @@ def _build(formula: Formula) -> tuple[Activation, list[str]]:
     reference = reference_function(eager, formula.a is not None)
     kernel = triton_function(outputs)
     activation = Activation(formula.text, reference, kernel, formula.a, piecewise)
-    return activation, problems(formula, worst)
+    return Built(activation, problems(formula, worst), without_gradient)
 
 
 def _has_flat_piece(derivative: Expr) -> bool:

@@ -12,7 +12,7 @@ import warnings
 
 from actfuse._private import constant_for_dynamo
 from actfuse.activations.builtin import BUILT_IN
-from actfuse.activations.formula.syntax import is_reserved, parse
+from actfuse.activations.formula.syntax import FormulaError, is_reserved, parse
 from actfuse.spec import Activation
 
 
@@ -23,6 +23,7 @@ class FormulaWarning(UserWarning):
 _WORD = re.compile(r"[A-Za-z_][A-Za-z_0-9]{0,63}")
 _texts: dict[str, str] = {}  # by defined name
 _keys: dict[str, str] = {}  # by any text seen so far
+_without_gradient: dict[str, tuple[str, ...]] = {}  # by canonical text
 _lock = threading.Lock()
 # Activations are attributes of a module because Dynamo reads those afresh. Of a dict it keeps the
 # copy that it first saw, which lacks the second new formula in a graph.
@@ -54,16 +55,30 @@ def defined_activations() -> dict[str, str]:
     return dict(_texts)
 
 
-def from_formula(act: str) -> Activation:
-    """What `get_activation` returns for anything but a built-in's name."""
-    return getattr(_built, _key(_texts.get(act, act)))
+def from_formula(act: str, *, stored: bool = False) -> Activation:
+    """The activation for a formula or a defined name. For `stored`, see `stored_activation`."""
+    return getattr(_built, _key(_texts.get(act, act), stored))
+
+
+def parameters_without_gradient(activation: Activation) -> tuple[str, ...]:
+    return _without_gradient.get(activation.name, ())
 
 
 @constant_for_dynamo
-def _key(text: str) -> str:
+def _key(text: str, stored: bool) -> str:
+    """The attribute of `_built` that holds the activation."""
     if text not in _keys:
         with _lock:
             _keys[text] = _build(text)
+    activation = getattr(_built, _keys[text])
+    if (names := parameters_without_gradient(activation)) and not (
+        stored and text == activation.name
+    ):
+        raise FormulaError(
+            f"the parameter {names[0]} of {activation.name!r} cannot be learned, since its "
+            "gradient is zero everywhere: write a number in its place, or use a smooth step "
+            f"such as sigmoid(x - {names[0]})"
+        )
     return _keys[text]
 
 
@@ -78,8 +93,9 @@ def _build(text: str) -> str:
     if not hasattr(_built, key):
         from actfuse.activations.formula.build import build  # imports sympy, which is slow
 
-        activation, problems = build(formula)
+        activation, problems, without_gradient = build(formula)
         if problems:
             warnings.warn(f"{formula.text} {'; it '.join(problems)}", FormulaWarning, stacklevel=5)
+        _without_gradient[formula.text] = without_gradient
         setattr(_built, key, activation)
     return key

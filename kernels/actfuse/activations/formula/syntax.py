@@ -51,6 +51,14 @@ _TOKEN = re.compile(rf"{_NUMBER.pattern}|{_NAME.pattern}|\*\*|[<>=!]=|\S")
 _HEAD = re.compile(r"\s*(y|f\s*\(\s*x\s*\))\s*=(?!=)")
 
 
+class FormulaError(ValueError):
+    """A formula cannot be used. `problem` is the reason alone, without the place in the text."""
+
+    def __init__(self, problem: str, place: str = "") -> None:
+        super().__init__(problem + place)
+        self.problem = problem
+
+
 @dataclass(frozen=True)
 class Node:
     """`op` is "number", a variable, a constant, a function, a comparison, or one of the following.
@@ -102,16 +110,16 @@ def is_reserved(name: str) -> bool:
 
 def parse(text: str) -> Formula:
     if len(text) > MAX_LENGTH:
-        raise ValueError(f"a formula may have {MAX_LENGTH:,} characters, found {len(text):,}")
+        raise FormulaError(f"a formula may have {MAX_LENGTH:,} characters, found {len(text):,}")
     return _Parser(text).formula()
 
 
 def refuse(text: str, at: int, problem: str) -> NoReturn:
-    """Raises a ValueError that shows the text around position `at`, with a caret under it."""
+    """Raises an error that shows the text around position `at`, with a caret under it."""
     start = max(0, at - 40)
     shown = "".join(c if c.isprintable() else " " for c in text[start : at + 30])
     caret = " " * (at - start) + "^"
-    raise ValueError(f"{problem}, at character {at + 1} of the formula:\n  {shown}\n  {caret}")
+    raise FormulaError(problem, f", at character {at + 1} of the formula:\n  {shown}\n  {caret}")
 
 
 def _start_of_a(op: str) -> float | None:
