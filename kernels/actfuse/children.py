@@ -1,4 +1,4 @@
-"""An MLP as the child modules of some module, and when the kernels may stand in for them.
+"""An MLP as the child modules of some module, and when a fused op may replace their calls.
 
 A fused op reads the children's weights and never calls them. That is right only while calling them
 would do nothing else, so `FusedMlp` and the modules from `fuse` both ask here on every call.
@@ -40,7 +40,7 @@ class Obstacle(NamedTuple):
         return f"{self.subject} {self.cause.value}"
 
     def warn(self, module_name: str, advice: str = "") -> None:
-        """A hook is no news: it asks to see the layers run, and often for one call only."""
+        """Not for a hook: whoever sets one expects the layers to run, often for one call only."""
         if self.cause is not Cause.HOOKED and not torch.compiler.is_compiling():
             warnings.warn(f"{module_name} runs unfused: {self}{advice}", stacklevel=3)
 
@@ -168,7 +168,7 @@ class Mlp:
         return (weights[::-1], biases[::-1]) if self.half else (weights, biases)
 
     def arguments(self, owner: nn.Module) -> dict[str, Any]:
-        """What `actfuse.mlp` takes beside x."""
+        """The arguments of `actfuse.mlp` other than x."""
         assert self.last is not None
         paired = self.up is not None or self.half == 1
         w1, b1 = self.gate_and_up(owner) if paired else self.first.tensors(owner)
@@ -184,7 +184,7 @@ class Mlp:
         }
 
     def run(self, owner: nn.Module, x: Tensor, ops: Any) -> Tensor:
-        """As much as can be fused. `ops` is `actfuse.ops` or `actfuse.reference`."""
+        """Fuses as much as it now can. `ops` is `actfuse.ops` or `actfuse.reference`."""
         refuse_jit_trace(x)
         if self.fuses_last(owner):
             return ops.mlp(x, **self.arguments(owner))

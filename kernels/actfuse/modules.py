@@ -33,7 +33,7 @@ _FC1, _FC2 = Linear("fc1", nn.Linear, False), Linear("fc2", nn.Linear, False)
 
 
 class NotScriptable:
-    """Gives one line in the place of TorchScript's traceback."""
+    """Gives one line instead of TorchScript's traceback."""
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError(
@@ -175,7 +175,7 @@ class FusedMlp(NotScriptable, nn.Module):
 
 
 def _norm_arguments(norm: Any, x: Tensor) -> dict[str, Any] | None:
-    """What `actfuse.norm_mlp` takes for this norm, or None if it cannot stand in for it."""
+    """What `actfuse.norm_mlp` takes for this norm, or None if the kernels do not compute it."""
     kind = _NORMS.get(f"{type(norm).__module__}.{type(norm).__name__}")
     if kind is None or hooked(norm) or len(norm.normalized_shape) != 1:
         return None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from actfuse.activations import stored_activation
 from actfuse.fusing import FoundMlp, find_mlps, record_preactivations
 
-FLAT_BELOW = 0.01  # the size of a derivative
+FLAT_BELOW = 0.01  # |derivative|
 # Healthy ReLU layers of large transformers can be flat on well over 90% of their inputs.
 STALLED_FLAT = 0.99
 STALLED_DEAD = 0.9
@@ -23,8 +23,8 @@ class Saturation:
     """One MLP on one batch."""
 
     layer: str
-    flat: float  # share of pre-activations whose derivative is under 0.01 in size
-    dead: float  # share of hidden units that are flat on every row
+    flat: float  # fraction of pre-activations whose derivative is under 0.01 in magnitude
+    dead: float  # fraction of hidden units that are flat on every row
     mean: float  # of the pre-activations
     spread: float  # their standard deviation
     grad_norm: float | None  # over the MLP's parameters; None without a loss, or if all are frozen
@@ -66,7 +66,7 @@ def measure_saturation(
     the model's output, for the gradient norms. Weights, `.grad`, buffers, modes and random
     generators stay as they were. `mlps`, from `find_mlps`, saves finding them again.
     """
-    with torch.inference_mode(False), _left_as_it_was(model):
+    with torch.inference_mode(False), _in_eval_mode(model):
         mlps = find_mlps(model) if mlps is None else mlps
         if not mlps:
             raise ValueError(
@@ -91,7 +91,7 @@ def _call(model: nn.Module, inputs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _left_as_it_was(model: nn.Module) -> Iterator[None]:
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     gpus = {weight.device for weight in model.parameters() if weight.is_cuda}
     try:
@@ -106,8 +106,8 @@ def _left_as_it_was(model: nn.Module) -> Iterator[None]:
 def _statistics(mlp: FoundMlp, z: Tensor) -> Tensor:
     z = z.to(torch.promote_types(z.dtype, torch.float32))
     flat = value_and_slope(mlp.act, z, mlp.param)[1].abs() < FLAT_BELOW
-    shares = flat.to(z.dtype).mean(), flat.all(0).to(z.dtype).mean()
-    return torch.stack([*shares, z.mean(), z.std(correction=0)])
+    fractions = flat.to(z.dtype).mean(), flat.all(0).to(z.dtype).mean()
+    return torch.stack([*fractions, z.mean(), z.std(correction=0)])
 
 
 def _gradient_norms(loss: Tensor, mlps: list[FoundMlp]) -> list[Tensor | None]:

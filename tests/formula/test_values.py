@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import actfuse
 from actfuse.accuracy import activation_errors, probe_inputs
 from actfuse.activations import get_activation
-from actfuse.activations.formula.codegen import kernel_twin, outputs_of, reference_function
+from actfuse.activations.formula.codegen import kernel_in_torch, outputs_of, reference_function
 from actfuse.activations.formula.definitions import DEFINITIONS
 from actfuse.activations.formula.precise import evaluate, mp
 from actfuse.activations.formula.rewrite import stable_form
@@ -54,7 +54,7 @@ def test_rewriting_and_both_derivatives_agree_with_high_precision(defined_formul
     a = torch.full_like(z, 0.75).requires_grad_()
     y = reference_function(value, True)(z, a) + z * 0
     eager = y, *torch.autograd.grad(y.sum(), [z, a], materialize_grads=True)
-    for results, digits in ((eager, 1e-8), (kernel_twin(outputs_of(value))(z, a), 1e-5)):
+    for results, digits in ((eager, 1e-8), (kernel_in_torch(outputs_of(value))(z, a), 1e-5)):
         found = torch.stack([z * 0 + result for result in results])
         torch.testing.assert_close(found, expected, rtol=digits, atol=digits)
 

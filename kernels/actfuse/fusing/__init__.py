@@ -19,7 +19,7 @@ def fuse(model: nn.Module) -> Report:
     """Makes the MLPs of `model` run on the fused ops, and reports what it fused and what it left.
 
     Modules, parameters, state_dict keys and outputs stay the same. Calling it again is harmless,
-    and takes in any changes made to the model since.
+    and picks up any changes made to the model since.
     """
     recognised = list(recognise(model))
     for module in model.modules():
@@ -41,20 +41,20 @@ def _entries(name: str, found: Recognised, obstacle: Obstacle | None) -> Iterato
         if obstacle:
             yield Entry(label, None, match.mlp.act, str(obstacle))
         else:
-            op, reason = _extent(found, match)
+            op, reason = _op_and_reason(found, match)
             yield Entry(label, op, match.mlp.act, reason)
     for path, reason in found.reasons.items():
         yield Entry(found.name_of(name, path), reason=reason)
 
 
-def _extent(found: Recognised, match: Match) -> tuple[str, str | None]:
-    """The op that the MLP takes, and what that leaves out."""
+def _op_and_reason(found: Recognised, match: Match) -> tuple[str, str | None]:
+    """The op that runs the MLP and, if it covers only a part, why."""
     module, mlp = found.module, match.mlp
     if mlp.last is None:
-        if match.follower is None:
-            return "linear_act", "no second layer is within reach"
-        kind = original_class(child(module, match.follower)).__name__
-        return "linear_act", f"{match.follower} ({kind}) runs separately"
+        if match.second_layer is None:
+            return "linear_act", "no second layer follows in the same module"
+        kind = original_class(child(module, match.second_layer)).__name__
+        return "linear_act", f"{match.second_layer} ({kind}) runs separately"
     dropping = [mlp.last is None for mlp in _in_training(found, mlp)]
     for path in mlp.between:
         part = child(module, path)

@@ -24,7 +24,7 @@ _MAX_TEXT = 4000  # shared values are written out at each use, so a text can dou
 
 class Expression(NamedTuple):
     text: str
-    param: str | None = None  # the path of the tensor that `a` stands for
+    param: str | None = None  # the path of the tensor that is the formula's `a`
     bypassed: tuple[str, ...] = ()  # the modules that the text replaces
     settings: tuple[Setting, ...] = ()  # their attributes that the text assumes
 
@@ -38,7 +38,7 @@ class Expression(NamedTuple):
         )
 
     def is_activation(self, owner: nn.Module) -> bool:
-        """A bare scale or shift, such as LayerScale, is elementwise too, but marks no MLP."""
+        """A bare scale or shift, such as LayerScale, is elementwise too, but is no activation."""
         return bool(self.layers(owner) or re.search(r"\w\(|\^|\bx\b.*\bx\b", self.text))
 
     def layers(self, owner: nn.Module) -> list[ActivationLayer]:
@@ -141,7 +141,7 @@ def operation(node: fx.Node) -> str:
 
 
 def read_activation(owner: nn.Module, source: fx.Node) -> tuple[Expression, list[fx.Node]] | None:
-    """The longest elementwise function of `source` that lets no other value out, and its nodes."""
+    """The longest elementwise function of `source` whose intermediates have no other use."""
     known = {source: Expression("x")}
     best = None
     for node in source.graph.nodes:

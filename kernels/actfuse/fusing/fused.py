@@ -29,7 +29,7 @@ class Fused(NotScriptable, nn.Module):
         type(self).__init__(self, *args, **kwargs)
 
     def __init_subclass__(cls) -> None:
-        """The model's own would take the fused class for a new kind of layer."""
+        """Skips the model's own hook, which would take the fused class for a new layer."""
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         recipe = self._unfused, tuple(self._programs), isinstance(self, FusedMlp)
@@ -39,19 +39,19 @@ class Fused(NotScriptable, nn.Module):
         return "Fused" + self._unfused.__name__
 
 
-class FusedWhole(Fused, FusedMlp):
+class FusedSingleMlp(Fused, FusedMlp):
     """A module that is one MLP and nothing else, whatever its children are called."""
 
     def _as_one_op(self) -> Mlp | None:
         program = self._programs["forward"][int(self.training)]
         (mlp,) = program.mlps
-        idle_tail = all(passes_through(child(self, path)) for path in program.tail or ())
-        fits = not program.obstacle(self) and mlp.fuses_last(self) and idle_tail
+        tail_is_identity = all(passes_through(child(self, path)) for path in program.tail or ())
+        fits = not program.obstacle(self) and mlp.fuses_last(self) and tail_is_identity
         return mlp if fits else None
 
 
 def _is_derived(module: nn.Module) -> bool:
-    """Whether FSDP or a parametrisation has since put its own class on top, which must stay."""
+    """True if FSDP or a parametrisation has since subclassed the fused class. That must stay."""
     return isinstance(module, Fused) and "_unfused" not in vars(type(module))
 
 
@@ -66,7 +66,7 @@ def install(module: nn.Module, programs: Programs) -> None:
         *_private.own_parameters(module),
         *_private.own_buffers(module),
     }
-    whole = (
+    single_mlp = (
         own.isdisjoint(("residual", "_as_one_op"))
         and list(programs) == ["forward"]
         and all(
@@ -76,7 +76,7 @@ def install(module: nn.Module, programs: Programs) -> None:
             for program in programs["forward"]
         )
     )
-    module.__class__ = _subclass(cls, tuple(programs), whole)
+    module.__class__ = _subclass(cls, tuple(programs), single_mlp)
     vars(module)["_programs"] = programs
 
 
@@ -86,22 +86,22 @@ def uninstall(module: nn.Module) -> None:
         vars(module).pop("_programs", None)
 
 
-def _blank(cls: type, methods: tuple[str, ...], whole: bool) -> nn.Module:
-    return object.__new__(_subclass(cls, methods, whole))
+def _blank(cls: type, methods: tuple[str, ...], single_mlp: bool) -> nn.Module:
+    return object.__new__(_subclass(cls, methods, single_mlp))
 
 
 @functools.cache
-def _subclass(cls: type, methods: tuple[str, ...], whole: bool) -> type[nn.Module]:
+def _subclass(cls: type, methods: tuple[str, ...], single_mlp: bool) -> type[nn.Module]:
     # It keeps the name: transformers and FSDP find layers, and save architectures, by class name.
     members = {name: _fused_method(cls, name) for name in methods}
     members |= {"_unfused": cls, "__module__": cls.__module__}  # type: ignore[dict-item]
-    return type(cls.__name__, (FusedWhole if whole else Fused, cls), members)
+    return type(cls.__name__, (FusedSingleMlp if single_mlp else Fused, cls), members)
 
 
 def _fused_method(cls: type, name: str) -> Callable[..., Any]:
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         original = getattr(cls, name)
-        if not isinstance(self, Fused):  # a wrapper has kept the method, and `fuse` since left it
+        if not isinstance(self, Fused):  # a wrapper kept this method, but the module is unfused
             return original(self, *args, **kwargs)
         program = self._programs[name][int(self.training)]
         inputs: list[Any] = [*args, *(kwargs.get(key) for key in program.inputs[len(args) :])]

@@ -14,7 +14,7 @@ from actfuse.children import child
 
 
 class Unfusable(Exception):
-    """Its text is the reason that the report gives."""
+    """A module cannot be fused. The message is the reason that the report gives."""
 
 
 def joined(*paths: str) -> str:
@@ -37,7 +37,7 @@ def is_opaque(module: nn.Module) -> bool:
 
 
 def looks_linear(module: nn.Module) -> bool:
-    """A Linear, or what may stand in for one: a transposed, quantised or wrapped layer."""
+    """A Linear, or a layer in the role of one: a transposed, quantised or wrapped layer."""
     if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict | torch.jit.ScriptModule):
         return False
     if hasattr(module, "in_features") and hasattr(module, "out_features"):
@@ -82,10 +82,10 @@ def _names(function: Any) -> list[str]:
 
 
 class Setting(NamedTuple):
-    """An attribute that a trace has frozen. Pickled modules look this class up here."""
+    """An attribute whose value a trace assumes. Pickled modules look this class up here."""
 
     path: str  # of a module
-    names: tuple[str, ...]  # from there, as in ("config", "scale"); none for the module's class
+    names: tuple[str, ...]  # the chain of attributes, as in ("config", "scale"); () for the class
     value: Any  # None if it was absent; `Tensor` for any tensor, which is read on each call
 
     def holds(self, owner: nn.Module) -> bool:
@@ -99,18 +99,18 @@ class Setting(NamedTuple):
         return type(now) is type(self.value) and now == self.value
 
 
-def bare_copy(module: nn.Module, training: bool) -> Any:
-    """An unfused twin with no hooks. It shares tensors and children, but none of its containers."""
-    twin = object.__new__(original_class(module))
+def shallow_copy(module: nn.Module, training: bool) -> Any:
+    """An unfused copy without hooks. It shares tensors and children, but no list or dict."""
+    clone = object.__new__(original_class(module))
     for name, value in vars(module).items():
         if isinstance(value, list | set | dict) and type(value).__module__ in _CONTAINERS:
             value = type(value)() if name.startswith("_") and "_hooks" in name else value.copy()
         elif inspect.ismethod(value) and value.__self__ is module:
-            value = value.__func__.__get__(twin)
+            value = value.__func__.__get__(clone)
         if name not in ("forward", "_compiled_call_impl"):
-            vars(twin)[name] = value
-    vars(twin)["training"] = training
-    return twin
+            vars(clone)[name] = value
+    vars(clone)["training"] = training
+    return clone
 
 
 _CONTAINERS = ("builtins", "collections")

@@ -29,9 +29,9 @@ _ATTENTION = {"view", "reshape", "unflatten", "permute", "transpose", "matmul", 
 
 class Match(NamedTuple):
     mlp: Mlp
-    nodes: list[fx.Node]  # all that the MLP replaces, in order
+    nodes: list[fx.Node]  # the nodes that the MLP replaces, in order
     activation: Expression
-    follower: str | None  # the second layer, even where it is out of the kernel's reach
+    second_layer: str | None  # the second layer, even if it cannot be fused
 
 
 def as_linear(owner: nn.Module, path: str) -> Linear | None:
@@ -84,7 +84,7 @@ def _packed_halves(node: fx.Node) -> list[fx.Node] | None:
 
 
 def _gate_partner(hidden: fx.Node) -> tuple[fx.Node, Any] | None:
-    """The product that `hidden` goes into, and its other factor, if neither has another use."""
+    """For `hidden * up`: the multiplication and `up`, if neither factor has another use."""
     product = _only_user(hidden)
     if product is None or operation(product) != "mul" or len(product.all_input_nodes) != 2:
         return None
@@ -92,8 +92,8 @@ def _gate_partner(hidden: fx.Node) -> tuple[fx.Node, Any] | None:
     return (product, other) if _only_user(other) is product else None
 
 
-def _front(owner: nn.Module, node: fx.Node, first: Linear) -> Match | None:
-    """The first layer, the activation and any gate."""
+def _match_first_layer(owner: nn.Module, node: fx.Node, first: Linear) -> Match | None:
+    """Matches the first layer, the activation and any gate."""
     halves = _packed_halves(node)
     for half, source in enumerate(halves or [node]):
         found = read_activation(owner, source)
@@ -127,7 +127,7 @@ def _eager_activation(source: fx.Node, nodes: list[fx.Node]) -> EagerActivation:
     return EagerActivation(tuple(steps))
 
 
-def _with_back(owner: nn.Module, match: Match, taken: Collection[fx.Node]) -> Match:
+def _extend_to_second_layer(owner: nn.Module, match: Match, taken: Collection[fx.Node]) -> Match:
     """Extends `match` along a chain of modules to a second Linear, if there is one."""
     chain: list[fx.Node] = []
     node = _only_user(match.nodes[-1])
@@ -136,7 +136,7 @@ def _with_back(owner: nn.Module, match: Match, taken: Collection[fx.Node]) -> Ma
             between = tuple(str(link.target) for link in chain)
             mlp = replace(match.mlp, between=between, last=last)
             whole = match._replace(mlp=mlp, nodes=[*match.nodes, *chain, node])
-            return whole if _is_unbroken(whole.nodes) else match
+            return whole if _are_consecutive(whole.nodes) else match
         if looks_linear(child(owner, str(node.target))):
             break
         chain.append(node)
@@ -144,14 +144,14 @@ def _with_back(owner: nn.Module, match: Match, taken: Collection[fx.Node]) -> Ma
     return match
 
 
-def _is_unbroken(nodes: list[fx.Node]) -> bool:
-    """Merging the nodes must not move them past another that draws numbers or writes in place."""
+def _are_consecutive(nodes: list[fx.Node]) -> bool:
+    """Merging nodes must not move them past one that draws random numbers or writes in place."""
     calls = [node for node in nodes[0].graph.nodes if node.op != "get_attr"]
     start = calls.index(nodes[0])
     return calls[start : start + len(nodes)] == nodes
 
 
-def _route(owner: nn.Module, start: fx.Node) -> list[fx.Node]:
+def _nodes_to_next_linear(owner: nn.Module, start: fx.Node) -> list[fx.Node]:
     """The nodes from `start` to the next layer that looks linear, or [] if there is no such way."""
     route = [start]
     for node in start.graph.nodes:
@@ -163,25 +163,27 @@ def _route(owner: nn.Module, start: fx.Node) -> list[fx.Node]:
 
 
 def find_matches(owner: nn.Module, graph: fx.Graph) -> tuple[list[Match], dict[str, str]]:
-    """The MLPs in `graph`; and, by first layer, why others that resemble one do not match."""
+    """The MLPs in `graph`, and the reason for each near miss, by the path of its first layer."""
     matches: list[Match] = []
     reasons = {}
     taken: set[fx.Node] = set()
-    # From the end, so that of three layers the first gets an epilogue and the other two an MLP.
+    # From the end, so that of three layers the first becomes `linear_act` and the others `mlp`.
     for node in reversed(graph.nodes):
         if node.op != "call_module" or not looks_linear(child(owner, node.target)):
             continue
         first = _linear_at(owner, node)
         try:
-            match = first and _front(owner, node, first)
+            match = first and _match_first_layer(owner, node, first)
         except Unfusable as error:
             reasons[node.target] = str(error)
             continue
-        route = _route(owner, match.nodes[-1] if match else node)
-        if match and _is_unbroken(match.nodes) and not taken.intersection(match.nodes):
-            match = _with_back(owner, match, taken)
+        route = _nodes_to_next_linear(owner, match.nodes[-1] if match else node)
+        if match and _are_consecutive(match.nodes) and not taken.intersection(match.nodes):
+            match = _extend_to_second_layer(owner, match, taken)
             if route or match.nodes[0].args[0].op == "placeholder":  # type: ignore[union-attr]
-                matches.insert(0, match._replace(follower=str(route[-1].target) if route else None))
+                matches.insert(
+                    0, match._replace(second_layer=str(route[-1].target) if route else None)
+                )
                 taken.update(match.nodes)
         elif route and (reason := _why_not(owner, node, first, route)):
             reasons[node.target] = reason

@@ -31,7 +31,7 @@ class FoundMlp:
     def parameters(self) -> list[nn.Parameter]:
         """Those of the two or three layers and of the activation."""
         mlp = self._match.mlp
-        paths = [mlp.first.path, mlp.up and mlp.up.path, self._match.follower]
+        paths = [mlp.first.path, mlp.up and mlp.up.path, self._match.second_layer]
         found = [p for path in paths if path for p in child(self.module, path).parameters()]
         return found + [p for name, p in self.module.named_parameters() if name == mlp.param]
 

@@ -77,7 +77,7 @@ class Program:
     mlps: tuple[Mlp, ...]
     bypassed: tuple[Bypassed, ...]
     settings: tuple[Setting, ...]
-    tail: tuple[str, ...] | None  # if the steps are just one MLP and a chain of modules: those
+    tail: tuple[str, ...] | None  # the modules after the MLP, if there are no other steps
 
     def obstacle(self, owner: nn.Module) -> Obstacle | None:
         """Why the steps would not do what the module's own code does."""
@@ -100,7 +100,7 @@ class Program:
 
     def run(self, owner: nn.Module, inputs: list[Tensor], ops: Any) -> Any:
         """`ops` is `actfuse.ops`, or `actfuse.reference` to check the steps themselves."""
-        if self.tail is not None:  # the usual case, at less cost to the host
+        if self.tail is not None:  # the usual case, with less Python overhead
             y = self.mlps[0].run(owner, inputs[0], ops)
             for path in self.tail:
                 y = child(owner, path)(y)

@@ -43,13 +43,13 @@ class Recognised:
 
 
 def is_built_fused(module: nn.Module) -> bool:
-    """True for a `FusedMlp` that was made as one, and still has an activation of ours."""
+    """True for a `FusedMlp` that was constructed directly, and still has an `ActivationLayer`."""
     built = isinstance(module, FusedMlp) and not isinstance(module, Fused)
     return built and type(child(module, "act")) is ActivationLayer
 
 
 def recognise(model: nn.Module) -> Iterator[tuple[str, Recognised]]:
-    """Each module that holds an MLP, or that seems to, once and with its name."""
+    """Yields the name and the findings of each module that holds an MLP, or seems to."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, found {type(model).__name__}")
     modules = list(model.named_modules())
@@ -104,11 +104,11 @@ def _split_mlp(module: nn.Module, known: dict[nn.Module, Recognised]) -> list[st
         if not (is_opaque(part) or hooked(part))
     ]
     for (name, part), (next_name, next_part) in pairwise(parts):
-        front, back = known.get(part), known.get(next_part)
-        if front and back and len(front.matches) == 1 and not back.matches:
-            match = front.matches[0]
-            closing = any(as_linear(next_part, key) for key, _ in next_part.named_children())
-            if match.follower is None and not front.inlined and closing:
+        first_half, second_half = known.get(part), known.get(next_part)
+        if first_half and second_half and len(first_half.matches) == 1 and not second_half.matches:
+            match = first_half.matches[0]
+            has_linear = any(as_linear(next_part, key) for key, _ in next_part.named_children())
+            if match.second_layer is None and not first_half.inlined and has_linear:
                 return [name, next_name]
     return []
 
@@ -144,12 +144,12 @@ def _add_method(found: Recognised, method: str, inlined: list[str]) -> None:
                 raise Unfusable("its parts may be in different modes")
             by_mode[True] = find_matches(module, graphs[True])[0]
         if any(len(others) != len(matches) for others in by_mode.values()):
-            raise Unfusable(f"{method} is another function in training mode")
+            raise Unfusable(f"{method} computes something else in training mode")
         programs = {
             mode: build_program(module, graphs[mode], by_mode[mode], inlined, settings)
             for mode in by_mode
         }
-        # A Sequential needs no probe, and may be a whole network that takes other inputs.
+        # A Sequential needs no numerical check, and may be a whole network that takes other inputs.
         code = [getattr(original_class(module), method)]
         code += [original_class(child(module, path)).forward for path in inlined]
         if any(function is not nn.Sequential.forward for function in code):

@@ -1,8 +1,8 @@
 """Records what one method of a module does to its arguments, without touching the module.
 
-The method runs on a twin whose tensors are `torch.fx` proxies and whose children only note their
-calls. Unlike `torch.fx.symbolic_trace`, this patches nothing globally, and it refuses a method
-whose trace would not tell the whole story.
+The method runs on a copy of the module, whose tensors are `torch.fx` proxies and whose children
+only record their calls. Unlike `torch.fx.symbolic_trace`, this patches nothing globally, and it
+refuses a method that does anything that the trace would miss.
 """
 
 import gc
@@ -23,20 +23,20 @@ from actfuse import _private
 from actfuse.fusing.layers import (
     Setting,
     Unfusable,
-    bare_copy,
     joined,
     methods_run_by,
     names_used_by,
     original_class,
+    shallow_copy,
 )
-from actfuse.fusing.watching import STORES, Settings, StandIn, Watcher, watch
+from actfuse.fusing.watching import STORES, AttributeProxy, Settings, Watcher, watch
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
 class Trace(NamedTuple):
-    graphs: dict[bool, fx.Graph]  # in training mode (True) and in eval mode: one, if they agree
-    settings: tuple[Setting, ...]  # what they assume
+    graphs: dict[bool, fx.Graph]  # by `training`; the same object twice if the modes agree
+    settings: tuple[Setting, ...]  # the attribute values that the graphs assume
 
     @property
     def has_modes(self) -> bool:
@@ -50,16 +50,16 @@ def trace(module: nn.Module, method: str, inlined: Collection[str] = ()) -> Trac
     for training in (False, True):
         tracers = (_Tracer(inlined, training, on, settings) for on in (True, False))
         graph, other = (_trace(module, method, tracer) for tracer in tracers)
-        if _outline(graph) != _outline(other):
+        if _structure(graph) != _structure(other):
             raise Unfusable(f"{method} depends on autocast or on whether gradients are recorded")
         graphs[training] = graph
-    if _outline(graphs[True]) == _outline(graphs[False]):
+    if _structure(graphs[True]) == _structure(graphs[False]):
         graphs[True] = graphs[False]
     return Trace(graphs, tuple(settings.values()))
 
 
 def arguments_of(module: nn.Module, method: str) -> tuple[str, ...]:
-    """The names of the method's arguments, provided that nothing hides from a trace in its code."""
+    """The names of the method's arguments. Refuses code with parts that a trace cannot see."""
     cls = original_class(module)
     parameters = list(inspect.signature(getattr(cls, method)).parameters.values())[1:]
     if any(p.default is not p.empty or p.kind != p.POSITIONAL_OR_KEYWORD for p in parameters):
@@ -73,32 +73,32 @@ def arguments_of(module: nn.Module, method: str) -> tuple[str, ...]:
     return tuple(p.name for p in parameters)
 
 
-def _outline(graph: fx.Graph) -> list[tuple[Any, ...]]:
+def _structure(graph: fx.Graph) -> list[tuple[Any, ...]]:
     return [(node.op, node.target, str(node.args), str(node.kwargs)) for node in graph.nodes]
 
 
 def _trace(module: nn.Module, method: str, tracer: "_Tracer") -> fx.Graph:
     names = arguments_of(module, method)
     inputs = [tracer.create_proxy("placeholder", name, (), {}) for name in names]
-    twin = tracer.twin(module, "")
-    state, draws = tracer.state(), RandomState()
+    clone = tracer.clone(module, "")
+    state, random_state = tracer.state(), RandomState()
     autograd_nodes = _private.autograd_node_count()
     try:
-        with _ambient(tracer.ambient):
-            tracer.graph.output(tracer.create_arg(getattr(twin, method)(*inputs)))
+        with _grad_and_autocast(tracer.modes_on):
+            tracer.graph.output(tracer.create_arg(getattr(clone, method)(*inputs)))
     except Unfusable:
         raise
     except Exception as error:  # the model's own code, given arguments that it does not expect
         problem = str(error).partition("\n")[0][:100]
         raise Unfusable(f"{method} cannot be traced ({problem})") from error
     finally:
-        drew = draws.restore()
+        drew_random = random_state.restore()
     del inputs
-    if drew:
+    if drew_random:
         raise Unfusable(f"{method} draws random numbers of its own")
     if state != tracer.state() or tracer.leaked():
         raise Unfusable(STORES)
-    # One whose forward is the identity, as in gradient reversal, leaves no other mark.
+    # An autograd function whose forward is the identity, as in gradient reversal, shows only here.
     if autograd_nodes != _private.autograd_node_count():
         raise Unfusable(f"{method} has its own autograd function")
     for node in list(tracer.graph.nodes):
@@ -138,12 +138,12 @@ class _Proxy(fx.Proxy):
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
     def __init__(
-        self, inlined: Collection[str], training: bool, ambient: bool, settings: Settings
+        self, inlined: Collection[str], training: bool, modes_on: bool, settings: Settings
     ) -> None:
         super().__init__(fx.Graph())
         self.settings = settings
-        self.inlined, self.training, self.ambient = inlined, training, ambient
-        self.twins: list[nn.Module] = []
+        self.inlined, self.training, self.modes_on = inlined, training, modes_on
+        self.clones: list[nn.Module] = []
         self.values: list[weakref.ref[fx.Proxy]] = []
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
@@ -153,7 +153,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         return proxy
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, **more: Any) -> Any:  # type: ignore[override]
-        if kind.startswith("call") and set(_ambient_flags()) != {self.ambient}:
+        if kind.startswith("call") and set(_grad_and_autocast_flags()) != {self.modes_on}:
             raise Unfusable("it switches autocast or gradients, or has its own autograd function")
         if target is F.dropout and (kwargs["p"] == 0 or kwargs["training"] is False):
             return args[0]
@@ -164,24 +164,24 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             raise Unfusable("it uses a tensor that is neither an argument nor an attribute")
         return super().create_arg(value)
 
-    def twin(self, module: nn.Module, path: str) -> nn.Module:
-        twin = bare_copy(module, self.training)
-        for tensors in (_private.own_parameters(twin), _private.own_buffers(twin)):
+    def clone(self, module: nn.Module, path: str) -> nn.Module:
+        clone = shallow_copy(module, self.training)
+        for tensors in (_private.own_parameters(clone), _private.own_buffers(clone)):
             for name, tensor in tensors.items():
                 if tensor is not None:
                     tensors[name] = self.create_proxy("get_attr", joined(path, name), (), {})
-        for name, part in _private.own_modules(twin).items():
+        for name, part in _private.own_modules(clone).items():
             inner = joined(path, name)
             if inner in self.inlined:
                 if not isinstance(part, nn.ModuleList):
                     arguments_of(part, "forward")
-                _private.own_modules(twin)[name] = self.twin(part, inner)
+                _private.own_modules(clone)[name] = self.clone(part, inner)
             elif part is not None:
                 watcher = Watcher(inner, self.settings, self.create_proxy)
-                _private.own_modules(twin)[name] = StandIn(watcher, (), part)
-        watch(twin, Watcher(path, self.settings, self.create_proxy))
-        self.twins.append(twin)
-        return twin
+                _private.own_modules(clone)[name] = AttributeProxy(watcher, (), part)
+        watch(clone, Watcher(path, self.settings, self.create_proxy))
+        self.clones.append(clone)
+        return clone
 
     def leaked(self) -> bool:
         """Whether the traced code has kept hold of a value."""
@@ -191,11 +191,11 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         return any(proxy() is not None for proxy in self.values)
 
     def state(self) -> list[tuple[str, list[int]]]:
-        """Changes if the traced code assigns to an attribute of a twin or fills a container."""
+        """Changes if the traced code assigns to an attribute of a copy or fills a container."""
         return [
             (name, [id(item) for item in _contents(value)])
-            for twin in self.twins
-            for name, value in vars(twin).items()
+            for clone in self.clones
+            for name, value in vars(clone).items()
         ]
 
 
@@ -205,14 +205,14 @@ def _contents(value: Any) -> Any:
     return value if isinstance(value, list | set) else (value,)
 
 
-def _ambient_flags() -> list[bool]:
+def _grad_and_autocast_flags() -> list[bool]:
     return [torch.is_grad_enabled(), *map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)]
 
 
 @contextmanager
-def _ambient(on: bool) -> Iterator[None]:
-    """Gradients and autocast all on or all off, so that code which switches either stands out."""
-    before = _ambient_flags()[1:]
+def _grad_and_autocast(on: bool) -> Iterator[None]:
+    """Turns gradients and autocast all on or all off, to detect code that switches either."""
+    before = _grad_and_autocast_flags()[1:]
     try:
         for device in _AUTOCAST_DEVICES:
             torch.set_autocast_enabled(device, on)

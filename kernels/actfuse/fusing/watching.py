@@ -1,4 +1,4 @@
-"""Notes the attributes that traced code reads. A trace freezes them, so fused calls check them."""
+"""Records the attributes that traced code reads, so that fused calls can check for changes."""
 
 import copy
 import enum
@@ -15,7 +15,7 @@ from actfuse.fusing.layers import Setting, Unfusable, joined, original_class
 
 STORES = "it stores values as it runs"
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
-_MACHINERY = frozenset([*dir(nn.Module), *vars(nn.Module())])
+_MODULE_ATTRIBUTES = frozenset([*dir(nn.Module), *vars(nn.Module())])
 
 Names = tuple[str, ...]
 Settings = dict[tuple[str, Names], Setting]
@@ -25,7 +25,7 @@ def _is_constant(value: Any) -> bool:
     """Whether `value` means the same for as long as it compares equal."""
     if type(value) in (tuple, torch.Size):
         return all(map(_is_constant, value))
-    if type(value) is FunctionType:  # through a closure it would reach the module, not the twin
+    if type(value) is FunctionType:  # through a closure it would reach the module, not the copy
         cells = inspect.getclosurevars(value).nonlocals if value.__closure__ else {}
         return not any(isinstance(cell, nn.Module) for cell in cells.values())
     if type(value) is BuiltinFunctionType:
@@ -34,7 +34,7 @@ def _is_constant(value: Any) -> bool:
 
 
 class Watcher:
-    """Stands between the traced code and the attributes of the module at `path`."""
+    """Records what the traced code reads from the module at `path`."""
 
     def __init__(self, path: str, settings: Settings, create_proxy: Callable[..., fx.Proxy]):
         self.path, self.settings, self.create_proxy = path, settings, create_proxy
@@ -52,7 +52,7 @@ class Watcher:
 
     def read(self, names: Names, value: Any) -> Any:
         """What the traced code gets for `value`."""
-        if issubclass(type(value), StandIn | _Watched):
+        if issubclass(type(value), AttributeProxy | _Watched):
             return value
         if isinstance(value, Tensor | fx.Proxy) and len(names) == 1:
             self.note(names, Tensor)
@@ -68,7 +68,7 @@ class Watcher:
             return functools.partial(function, *args, **keywords)
         if isinstance(value, Tensor) or not hasattr(value, "__dict__"):
             raise self.unwatchable(names)
-        return StandIn(self, names, value)
+        return AttributeProxy(self, names, value)
 
     def items(self, names: Names, container: Any) -> Any:
         if not all(map(_is_constant, container.values() if type(container) is dict else container)):
@@ -80,8 +80,8 @@ class Watcher:
         return Unfusable(f"it uses {joined(self.path, *names)}, which could change unnoticed")
 
 
-class StandIn:
-    """For a child that is not traced through or, with `names`, an object such as a config."""
+class AttributeProxy:
+    """Replaces a child that is not traced through or, with `names`, an object such as a config."""
 
     def __init__(self, watcher: Watcher, names: Names, real: Any) -> None:
         vars(self).update(_watcher=watcher, _names=names, _real=real)
@@ -114,16 +114,16 @@ class StandIn:
 
 class _Watched(nn.Module):
     def __init_subclass__(cls) -> None:
-        """The model's own would take a twin's class for a new kind of layer."""
+        """Skips the model's own hook, which would take a copy's class for a new layer."""
 
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
-        if name in _MACHINERY:
+        if name in _MODULE_ATTRIBUTES:
             return value
         own, watcher = name in vars(self), vars(self)["_watcher"]
         if not own and hasattr(inspect.getattr_static(type(self), name, None), "__get__"):
             return value  # a method or a property, whose own reads come through here
-        if type(value) in (list, dict) and own:  # the twin's copy
+        if type(value) in (list, dict) and own:  # the copy has its own
             return watcher.items((name,), value)
         if inspect.ismethod(value) and value.__self__ is self:
             watcher.note((name, "__func__"), value.__func__)
@@ -139,6 +139,6 @@ def _watched_class(cls: type) -> type:
     return type(cls.__name__, (_Watched, cls), {})
 
 
-def watch(twin: nn.Module, watcher: Watcher) -> None:
-    vars(twin)["_watcher"] = watcher
-    twin.__class__ = _watched_class(original_class(twin))
+def watch(clone: nn.Module, watcher: Watcher) -> None:
+    vars(clone)["_watcher"] = watcher
+    clone.__class__ = _watched_class(original_class(clone))

@@ -1,1 +1,1 @@
-"""Activations written as formulas in x (docs/formulas.md). `registry` is the way in."""
+"""Activations written as formulas in x (docs/formulas.md). `registry` is the entry point."""

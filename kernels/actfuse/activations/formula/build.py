@@ -1,4 +1,4 @@
-"""From a parsed formula to an `Activation`. Only this module's users pay for importing sympy."""
+"""From a parsed formula to an `Activation`. It imports sympy, so it is imported on first use."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -53,12 +53,13 @@ def _build(formula: Formula) -> Built:
         guarded = with_tails(value, before) if formula.a is None else value
         return guarded, before, before if guarded == value else measure(guarded, formula, known)
 
-    # Apart, so that the kernel pays for no guard that only autograd's order of products needs.
+    # Guarded separately: autograd multiplies in another order, and may need a guard that the
+    # kernel does not.
     eager, _, eager_samples = guarded_form(reference_samples)
     fused, unguarded, samples = guarded_form(kernel_samples)
     outputs = outputs_of(fused)
     if not any(sample.is_inexact(0) or sample.hides_overflow() for sample in unguarded):
-        outputs[0] = value  # nor forward for one that only the derivative needs
+        outputs[0] = value  # only the derivative needs the guard, so forward skips it
     worst = [e if e.is_broken() else k for e, k in zip(eager_samples, samples, strict=True)]
     reference = reference_function(eager, formula.a is not None)
     kernel = triton_function(outputs)

@@ -217,7 +217,7 @@ class _TorchWriter(_Writer):
 
 
 class _AutogradWriter(_TorchWriter):
-    """Gives each branch of a choice its own copies of x and a, cut off where it is not taken.
+    """Gives each branch of a `where` its own x and a, detached where the branch is not taken.
 
     Autograd sends a zero into the other branch, where an infinite slope would turn it into NaN.
     """
@@ -301,7 +301,7 @@ def _torch_function(lines: list[str]) -> Any:
 
 
 def reference_function(value: Expr, learnable: bool) -> Reference:
-    """The eager twin. It computes in at least fp32, rounds once, and leaves slopes to autograd."""
+    """The PyTorch reference. It computes in at least fp32 and rounds once."""
     plain = _TorchWriter()
     plain.lines += ["dtype = z.dtype", "z = z.to(torch.promote_types(dtype, torch.float32))"]
     plain.lines += ["a = a.to(z.dtype)"] * learnable
@@ -309,7 +309,7 @@ def reference_function(value: Expr, learnable: bool) -> Reference:
     return _torch_function([*plain.lines, f"return {result}.to(dtype)"])
 
 
-def kernel_twin(outputs: Sequence[Expr]) -> Callable[[Tensor, Tensor | None], Any]:
+def kernel_in_torch(outputs: Sequence[Expr]) -> Callable[[Tensor, Tensor | None], Any]:
     """The kernel function's own sequence of operations in PyTorch, which any machine can check."""
     writer = _TorchWriter()
     results = writer.write(outputs)

@@ -1,7 +1,7 @@
 """The built-in activations as formulas.
 
-The first spelling of each is its meaning in high precision. Any of them, however it is rearranged
-within the reach of `rewrite`, is recognised inside a formula and takes the built-in's kernel.
+The first spelling of each defines it for the high-precision check. A part of a formula that
+`rewrite` brings into any of these forms is computed by the built-in's own code.
 """
 
 _SELU = "1.0507009873554805 * where({}, x, 1.6732632423543772 * expm1(x))"

@@ -16,7 +16,7 @@ from actfuse.activations.formula.syntax import Formula
 
 
 def keeping_nan(value: Expr, formula: Formula) -> Expr:
-    """A comparison would swallow a NaN, which has to reach the loss."""
+    """Makes NaN in give NaN out, if `value` does not: a comparison with NaN is simply false."""
     z = torch.full_like(POINTS, math.nan)
     a = None if formula.a is None else torch.full_like(z, formula.a)
     if value.has(X) and reference_function(value, a is not None)(z, a).isnan().all():
@@ -25,9 +25,9 @@ def keeping_nan(value: Expr, formula: Formula) -> Expr:
 
 
 def with_tails(value: Expr, samples: list[Sample]) -> Expr:
-    """Where fp32 fails far from zero and the function has settled into a simple law, uses the law.
+    """Adds tail guards: where fp32 fails far from zero, uses the function's polynomial asymptote.
 
-    The law comes from samples at one value of `a`, so this is only for formulas without it.
+    The polynomial is fitted at one value of `a`, so this is only for formulas without it.
     """
     for sign in (1, -1):
         side = [s for s in samples[::sign] if s.x * sign >= FAR]
@@ -44,12 +44,12 @@ def _with_tail(value: Expr, side: list[Sample], sign: int) -> Expr:
     failures = [i for i, s in enumerate(side) if s.is_inexact() or s.hides_overflow()]
     if not failures:
         return value
-    for law in _laws(side[-1]):
-        settled = len(list(itertools.takewhile(functools.partial(_obeys, law), side[::-1])))
-        # A sample early: a GPU flushes the subnormal results that carried the one before.
-        start = max(len(side) - settled, failures[0] - 2)
-        if settled > 2 and start < failures[-1]:
-            tail = sum(number(c) * X**k for k, c in law.items())
+    for asymptote in _asymptotes(side[-1]):
+        fitting = len(list(itertools.takewhile(functools.partial(_fits, asymptote), side[::-1])))
+        # Start a sample early: the last good one may rely on subnormals, which a GPU flushes.
+        start = max(len(side) - fitting, failures[0] - 2)
+        if fitting > 2 and start < failures[-1]:
+            tail = sum(number(c) * X**k for k, c in asymptote.items())
             return where(beyond(side[start]), sympy.S.Zero + tail, value)
     overflowed = list(itertools.takewhile(Sample.overflow, side[::-1]))
     if any(s.hides_overflow() for s in overflowed):
@@ -58,18 +58,23 @@ def _with_tail(value: Expr, side: list[Sample], sign: int) -> Expr:
     return value
 
 
-def _laws(far: Sample) -> Iterator[dict[int, float]]:
-    """Polynomials, as coefficients by power, that touch the function at its farthest sample."""
+def _asymptotes(far: Sample) -> Iterator[dict[int, float]]:
+    """Polynomials, as coefficients by power, that pass through the farthest sample."""
     value, slope, *_ = far.truth or ()
     x = mp.mpf(far.x)
-    for law in ({0: value}, {0: value - slope * x, 1: slope}, {2: value / x**2}, {3: value / x**3}):
-        if all(abs(c) < 1e30 for c in law.values()):
-            yield {k: float(c) for k, c in law.items() if abs(c) > 1e-30}
+    for asymptote in (
+        {0: value},
+        {0: value - slope * x, 1: slope},
+        {2: value / x**2},
+        {3: value / x**3},
+    ):
+        if all(abs(c) < 1e30 for c in asymptote.values()):
+            yield {k: float(c) for k, c in asymptote.items() if abs(c) > 1e-30}
 
 
-def _obeys(law: dict[int, float], sample: Sample) -> bool:
+def _fits(asymptote: dict[int, float], sample: Sample) -> bool:
     x = mp.mpf(sample.x)
-    value = sum(c * x**k for k, c in law.items())
-    slope = sum(k * c * x ** (k - 1) for k, c in law.items())
+    value = sum(c * x**k for k, c in asymptote.items())
+    slope = sum(k * c * x ** (k - 1) for k, c in asymptote.items())
     pairs = zip((value, slope), sample.truth or (), strict=False)
     return all(abs(ours - true) <= 1e-9 * abs(true) + 1e-12 for ours, true in pairs)

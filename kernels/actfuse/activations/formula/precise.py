@@ -1,4 +1,4 @@
-"""A formula's value in 512 bits, computed as typed: the truth against which the rest is checked."""
+"""A formula's value in 512 bits, computed as typed. The fp32 code is checked against it."""
 
 import functools
 import operator

@@ -1,4 +1,4 @@
-"""Says where a formula is undefined, and where fp32 cannot follow it."""
+"""Says where a formula is undefined, and where fp32 computes it badly."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ from actfuse.activations.formula.precise import Real, Undefined, evaluate, mp
 from actfuse.activations.formula.samples import POINTS, Sample
 from actfuse.activations.formula.syntax import Formula, Node
 
-ACCURATE_TO = 30.0  # digits are checked up to this size of x
+ACCURATE_TO = 30.0  # accuracy is checked up to this |x|
 FINITE_TO = 65504.0  # and NaN or infinity is reported up to this one
 
 
@@ -24,9 +24,9 @@ def problems(formula: Formula, samples: list[Sample]) -> list[str]:
             return False
         return True
 
-    holes = [_describe_hole(run, is_defined) for run in _runs(samples, _is_undefined)]
-    holes += [f"x = {x:g}" for x in _poles(formula.tree, a)]
-    found = [f"is undefined for {' and '.join(list(dict.fromkeys(holes))[:4])}"] if holes else []
+    gaps = [_describe_gap(run, is_defined) for run in _runs(samples, _is_undefined)]
+    gaps += [f"x = {x:g}" for x in _poles(formula.tree, a)]
+    found = [f"is undefined for {' and '.join(list(dict.fromkeys(gaps))[:4])}"] if gaps else []
     tests: dict[str, Callable[[Sample], bool]] = {
         "is not finite in float32": lambda s: s.is_broken(0),
         "has no finite derivative": lambda s: s.is_broken() and not s.is_broken(0),
@@ -65,7 +65,7 @@ def _boundary(inside: float, outside: float, test: Callable[[float], bool]) -> f
     return float(f"{inside:.5g}") + 0.0 if abs(inside) > 1e-9 else 0.0
 
 
-def _describe_hole(run: list[float], is_defined: Callable[[float], bool]) -> str:
+def _describe_gap(run: list[float], is_defined: Callable[[float], bool]) -> str:
     before, first, last, after = run
     low, high = (
         _boundary(inside, outside, is_defined) if math.isfinite(outside) else None

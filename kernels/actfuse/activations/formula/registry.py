@@ -17,7 +17,7 @@ from actfuse.spec import Activation
 
 
 class FormulaWarning(UserWarning):
-    """A formula is undefined somewhere, or float32 cannot follow it there."""
+    """A formula is undefined somewhere, or float32 computes it badly somewhere."""
 
 
 _WORD = re.compile(r"[A-Za-z_][A-Za-z_0-9]{0,63}")

@@ -33,7 +33,7 @@ _ROOT2 = number(math.sqrt(2))
 _MAX_WHOLE_POWER = 1000
 _MAX_PARTS = 2000  # a rule may repeat an operand, and so double an expression at each level
 
-# f(u) + c, for the f and c at which that sum cancels.
+# Stable forms of f(u) + c, by the f and c for which that sum loses digits.
 _SUMS: dict[tuple[str, Expr], Callable[[Expr], Expr]] = {
     ("exp", -ONE): lambda u: call("expm1", u),
     ("tanh", ONE): lambda u: 2 * call("sigmoid", 2 * u),
@@ -117,7 +117,7 @@ def _apply(op: str, args: list[Expr]) -> Expr:
     if op in ("log", "log1p"):
         return _log(u if op == "log" else u + 1)
     if op in ("min", "max"):
-        first, second = sorted(args, key=lambda arg: arg.is_Number)  # a constant wins a tie
+        first, second = sorted(args, key=lambda arg: arg.is_Number)  # a tie picks `second`
         return call("relu", first) if (op, second) == ("max", ZERO) else call(op, first, second)
     if op in ("tanh", "erf", "atan", "sigmoid") and u.has(A):
         return call(op, _capped(u))
@@ -125,7 +125,7 @@ def _apply(op: str, args: list[Expr]) -> Expr:
 
 
 def _capped(u: Expr) -> Expr:
-    """Inside a function that has long since levelled off, an infinite e^v only spoils the slope."""
+    """Caps e^v inside a saturating function, where e^v = inf would make the derivative NaN."""
     varying = [factor for factor in sympy.Mul.make_args(u) if factor.has(X) and factor != X]
     if len(varying) != 1 or name_of(varying[0]) != "exp":  # another factor may undo the growth
         return u
@@ -177,7 +177,7 @@ def _log(u: Expr) -> Expr:
 
 
 def _product(expr: Expr) -> Expr:
-    """Turns divisions by sums of exponentials into sigmoids, which then absorb the numerator's."""
+    """Turns divisions by sums of exponentials into sigmoids, and merges e^u factors in."""
     exponent, rest = ZERO, ONE
     for factor in sympy.Mul.make_args(expr):
         base, n = factor.as_base_exp()

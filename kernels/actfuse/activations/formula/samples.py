@@ -1,4 +1,4 @@
-"""A formula on a fixed set of points: its high-precision results beside those of its fp32 forms."""
+"""A formula on a fixed set of points: its high-precision results, and those of its fp32 code."""
 
 import contextlib
 import math
@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from actfuse.activations.formula.codegen import kernel_twin, outputs_of, reference_function
+from actfuse.activations.formula.codegen import kernel_in_torch, outputs_of, reference_function
 from actfuse.activations.formula.precise import Real, Undefined, evaluate, mp
 from actfuse.activations.formula.symbols import Expr
 from actfuse.activations.formula.syntax import FLOAT32_MAX, Formula
 
 RELATIVE, ABSOLUTE = 1e-4, 1e-5
 
-# Holes and kinks sit at round numbers, so only there are slopes not compared.
+# Singularities and kinks sit at round numbers, so derivatives are not compared there.
 _ROUND = (0.0, 1.0, -1.0)
 _NEAR = [1.07e-6, 1.3e-4, 0.0031, 0.023, 0.077] + [0.137 + 0.313 * n for n in range(25)]
 FAR = 8.125  # tails begin here
@@ -94,7 +94,7 @@ def reference_samples(value: Expr, formula: Formula, truths: list[Sample]) -> li
 def kernel_samples(value: Expr, formula: Formula, truths: list[Sample]) -> list[Sample]:
     """The kernel's sequence of operations, with sympy's slopes."""
     a = None if formula.a is None else torch.full_like(POINTS, formula.a)
-    return _filled(truths, kernel_twin(outputs_of(value))(POINTS, a))
+    return _filled(truths, kernel_in_torch(outputs_of(value))(POINTS, a))
 
 
 def _filled(truths: list[Sample], results: Iterable[Any]) -> list[Sample]:

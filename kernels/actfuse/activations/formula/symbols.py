@@ -114,7 +114,7 @@ def rebuild(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
 
 
 def differentiate(expr: Expr, by: Expr) -> Expr:
-    """The slope of 1 / u is kept as -(1 / u) (u' / u): 1 / u^2 would vanish long before it does."""
+    """Writes the derivative of 1 / u as -(1 / u) (u' / u), since 1 / u^2 would underflow first."""
     hidden = rebuild(expr, lambda p: call("divisor", *p.args) if p.is_Pow and p.exp < 0 else p)
     slope = rebuild(hidden.diff(by), lambda p: sympy.Pow(*p.args) if name_of(p) == "divisor" else p)
     return rebuild(slope, _select_zero)

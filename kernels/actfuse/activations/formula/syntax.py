@@ -8,7 +8,7 @@
     atom    := number | name | "(" sum ")" | "|" sum "|" | name "(" sum ("," sum)* ")"
              | "where" "(" sum comparison sum "," sum "," sum ")"
 
-No part of the text outlives this file: a tree holds floats, and names from the tables below.
+A tree holds only floats and names from the tables below, so no typed text reaches generated code.
 """
 
 import difflib
