@@ -19,6 +19,7 @@ from timm.models import cait, checkpoint_seq, swin_transformer, vision_transform
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from actfuse_models.preprocess import Preprocess
 from actfuse_models.spec import ModelSpec
 
 # run(function, *args) calls the function. A model passes each of its pieces (stem, block, pooling)
@@ -50,6 +51,43 @@ class Backbone(nn.Module):
     @property
     def classifier(self) -> nn.Module:
         return self.get_submodule("head")
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The name of each of the classifier's outputs, if they are known."""
+        names = self.notes.get("classes")
+        fits = names and len(names) == getattr(self.classifier, "out_features", 0)
+        return list(self.notes["classes"]) if fits else None
+
+    @classes.setter
+    def classes(self, names: Sequence[str]) -> None:
+        self.notes = {**self.notes, "classes": list(names)}
+
+    @property
+    def preprocess(self) -> Preprocess | None:
+        """Turns a path or a PIL image into an input. None for a model that no run has trained."""
+        return Preprocess.from_notes(self.spec.img_size, self.notes)
+
+    @property
+    def pretrained_cfg(self) -> dict[str, Any]:
+        """The preprocessing and the class names, where timm's tools look for them."""
+        if "pretrained_cfg" in vars(self):
+            return vars(self)["pretrained_cfg"]
+        config: dict[str, Any] = {
+            "input_size": (3, self.spec.img_size, self.spec.img_size),
+            "interpolation": "bicubic",
+            "crop_mode": "center",
+            "crop_pct": 1.0,
+        }
+        if preprocess := self.preprocess:
+            config |= {"mean": preprocess.mean, "std": preprocess.std}
+        if classes := self.classes:
+            config |= {"num_classes": len(classes), "label_names": classes}
+        return config
+
+    @pretrained_cfg.setter
+    def pretrained_cfg(self, config: dict[str, Any]) -> None:
+        vars(self)["pretrained_cfg"] = config
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         """timm's method. The old classifier's class names no longer apply."""

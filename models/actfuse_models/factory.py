@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any, get_args
 
 import torch
-from timm.layers import Mlp
+from timm.layers import GluMlp, Mlp
 from torch import nn
 
 import actfuse
@@ -27,12 +27,14 @@ def create_model(
     preset: str = "paper",
     depth: int | None = None,
     init: str = "default",
+    **settings: Any,
 ) -> Backbone:
     """One of `ARCHITECTURES` with `act` in every block's MLP. It also takes half-size crops.
 
     `num_classes=0` leaves out the classifier. `depth` counts blocks, without CaiT's class-attention
     blocks. `init` draws every layer's weights from U(-1, 1) ("uniform"), or from that range divided
     by sqrt(fan-in) ("fan-in"). A seed gives the same weights whatever `act` and `fused` are.
+    `settings` are the optional fields of `ModelSpec`, such as `width` or `gated`.
     """
     _require_one_of("architecture", arch, ARCHITECTURES)
     architecture = ARCHITECTURES[arch]
@@ -51,6 +53,7 @@ def create_model(
         depth=depth,
         img_size=img_size,
         num_classes=num_classes,
+        **settings,
     )
 
     model: Backbone = getattr(backbones, architecture.class_name)(**spec.timm_arguments())
@@ -59,7 +62,7 @@ def create_model(
     for module in model.modules():
         if type(module) in BLOCKS:
             module.__class__ = BLOCKS[type(module)]
-    set_activation(model, act)
+    set_mlps(model, act, gated=bool(spec.gated))
     if init != "default":
         _init_uniform(model, by_fan_in=init == "fan-in")
     if fused:
@@ -67,20 +70,33 @@ def create_model(
     return model
 
 
-def set_activation(model: nn.Module, act: str) -> None:
-    """Gives each of timm's `Mlp` modules in `model` the activation `act`."""
-    for module in list(model.modules()):
-        if isinstance(module, Mlp):
-            module.act = actfuse.ActivationLayer(act)
+def set_mlps(model: nn.Module, act: str, *, gated: bool) -> None:
+    """Gives each block's MLP the activation `act`, and a gate if asked."""
+    for block in list(model.modules()):
+        mlp = getattr(block, "mlp", None)
+        if isinstance(mlp, Mlp):
+            if gated:
+                mlp = block.mlp = _gated(mlp)
+            mlp.act = actfuse.ActivationLayer(act)
+
+
+def _gated(mlp: Mlp) -> GluMlp:
+    """fc2(act(gate) * up), with as many hidden units as `mlp` and initialised as timm did it."""
+    width, hidden = mlp.fc2.weight.shape
+    gated = GluMlp(width, 2 * hidden, gate_last=False)
+    nn.init.trunc_normal_(gated.fc1.weight, std=0.02)
+    nn.init.zeros_(gated.get_parameter("fc1.bias"))
+    gated.fc2 = mlp.fc2
+    return gated
 
 
 def use_fused_mlps(model: nn.Module) -> None:
     """Replaces each block's MLP with a `FusedMlp` that has the same layers."""
     for block in list(model.modules()):
         mlp: Any = getattr(block, "mlp", None)
-        if type(mlp) is Mlp:
+        if type(mlp) in (Mlp, GluMlp):
             with torch.device("meta"):  # draws no random numbers
-                fused = actfuse.FusedMlp(*mlp.fc2.weight.shape)
+                fused = actfuse.FusedMlp(*mlp.fc2.weight.shape, gated=type(mlp) is GluMlp)
             for name in ("fc1", "act", "fc2"):
                 setattr(fused, name, getattr(mlp, name))
             block.mlp = fused

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from actfuse_models import storage
 from actfuse_models.backbones import Backbone
-from actfuse_models.factory import create_model, set_activation
+from actfuse_models.factory import create_model, set_mlps
 from actfuse_models.spec import ModelSpec
 from actfuse_models.verify import current_spec
 
@@ -25,17 +25,19 @@ def save_model(model: Backbone, path: Path | str, **notes: Any) -> None:
     `notes` are added to `model.notes`, which hold those of the file that the model came from.
     """
     spec, kept = current_spec(model), dict(model.notes)
-    if spec.num_classes != model.spec.num_classes:  # the classifier was replaced by hand
+    if model.classes is None:  # they may be those of a classifier that was replaced by hand
         kept.pop("classes", None)
-    header = {"model": dataclasses.asdict(spec), "notes": kept | notes}
+    fields = {name: value for name, value in dataclasses.asdict(spec).items() if value is not None}
+    header = {"model": fields, "notes": kept | notes}
     storage.save_tensors(Path(path), model.state_dict(), header)
 
 
 def to_timm(model: Backbone) -> nn.Module:
-    """A copy of `model` in timm's own class, with the same activation, weights, device and mode."""
+    """A copy of `model` in timm's own class, with the same MLPs, weights and preprocessing."""
     spec = current_spec(model)
     copy = model.build_timm(**spec.timm_arguments())
-    set_activation(copy, spec.act)
+    set_mlps(copy, spec.act, gated=bool(spec.gated))
+    copy.pretrained_cfg = dict(model.pretrained_cfg)  # type: ignore[assignment]
     copy.to(next(model.parameters())).load_state_dict(model.state_dict())
     return copy.train(model.training)
 
@@ -77,10 +79,10 @@ class SavedModel:
 
         If `model` has another activation, a learnable activation parameter keeps its initial value.
         """
-        for name in ("arch", "preset", "depth", "img_size"):
-            saved, needed = getattr(self.spec, name), getattr(model.spec, name)
-            if saved != needed:
-                raise ValueError(f"{self.path} has {name} {saved}, but this run has {needed}")
+        needed = _structure(model.spec)
+        for name, saved in _structure(self.spec).items():
+            if saved != needed[name]:
+                raise ValueError(f"{self.path} has {name} {saved}, but this run has {needed[name]}")
         act_changes = self.spec.act != model.spec.act
         if act_changes and not allow_act_change:
             raise ValueError(
@@ -98,6 +100,13 @@ class SavedModel:
         found = backbone(self.tensors)
         storage.require_same_layout(found, backbone(model.state_dict()), self.path)
         model.load_state_dict(found, strict=False)
+
+
+def _structure(spec: ModelSpec) -> dict[str, Any]:
+    """What two models must agree on for the weights of one to mean the same in the other."""
+    sizes = {name: getattr(spec, name) for name in ("arch", "preset", "depth", "img_size")}
+    free = ("drop_path", "layer_scale")  # a rate in training, and an initial value
+    return sizes | {name: value for name, value in spec.settings().items() if name not in free}
 
 
 def load_model(path: Path | str, *, fused: bool = False) -> Backbone:

@@ -6,7 +6,7 @@ from timm.models import cait
 
 import actfuse
 from actfuse.kernels.launch import record_launches
-from actfuse_models import ARCHITECTURES, DinoHead, create_model, to_timm
+from actfuse_models import ARCHITECTURES, DinoHead, create_model, load_model, save_model, to_timm
 
 ARCHS = list(ARCHITECTURES)
 
@@ -184,6 +184,10 @@ def test_swin_spreads_its_depth_over_its_stages(depth, stages):
         ("swin", {"img_size": 28}, "multiple of 16"),
         ("swin", {"depth": 2}, "3 stages"),
         ("vit", {"depth": 10**6}, "from 1 to 256"),
+        ("vit", {"width": 100}, "multiple of the 12 heads"),
+        ("vit", {"patch_size": 5}, "divide the side of 32 px into 2 to 64 patches"),
+        ("swin", {"patch_size": 16}, "into 4 to 64 patches"),
+        ("vit", {"window_size": 2}, "ViT has no window_size"),
     ],
 )
 def test_refusals(arch, options, message):
@@ -204,3 +208,27 @@ def test_the_dino_head_is_weight_normalised_with_gain_one():
 def test_the_dino_head_is_finite_on_zero_features_in_fp16():
     with torch.autocast("cpu", torch.float16):
         assert DinoHead(8)(torch.zeros(2, 8)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "arch, own", [("vit", {}), ("cait", {"layer_scale": 0.25}), ("swin", {"window_size": 2})]
+)
+def test_a_model_s_settings_shape_it_and_survive_saving(arch, own, tmp_path):
+    sizes = {"width": 24, "heads": 3, "patch_size": 4, "mlp_ratio": 4 / 3, "drop_path": 0.5}
+    model = tiny(arch, img_size=28, depth=2, init="fan-in", gated=True, **sizes, **own).eval()
+    block = model.layers[0].blocks[0] if arch == "swin" else model.blocks[0]
+    assert (block.mlp.fc1.weight.shape, block.mlp.fc2.weight.shape) == ((64, 24), (24, 32))
+    assert (block.attn.num_heads, model.patch_embed.grid_size) == (3, (7, 7))
+    assert model.keep_probs[-1] == 0.5
+    assert arch != "cait" or block.gamma_1[0] == 0.25
+    assert arch != "swin" or block.window_size == (2, 2)
+    x = torch.randn(5, 24)
+    gate, up = block.mlp.fc1(x).chunk(2, -1)
+    torch.testing.assert_close(block.mlp(x), block.mlp.fc2(torch.nn.functional.gelu(gate) * up))
+
+    save_model(model, tmp_path / "model.safetensors")
+    images, fused = torch.randn(2, 3, 28, 28), load_model(tmp_path, fused=True)
+    assert fused.spec == model.spec
+    assert all(type(m) is actfuse.FusedMlp for n, m in fused.named_modules() if n.endswith(".mlp"))
+    for forward in (model.logits, fused, to_timm(fused)):
+        torch.testing.assert_close(forward(images), model(images), rtol=1e-4, atol=1e-5)

@@ -87,6 +87,13 @@ def test_another_architecture_is_refused(path):
         SavedModel.read(path).copy_backbone(tiny("cait", act="prelu"))
 
 
+def test_other_heads_are_refused_though_the_weights_would_fit(path):
+    saved = SavedModel.read(path)
+    saved.copy_backbone(tiny(act="prelu", heads=4, drop_path=0.3))  # the preset's heads
+    with pytest.raises(ValueError, match="has heads 4, but this run has 2"):
+        saved.copy_backbone(tiny(act="prelu", heads=2))
+
+
 def test_files_that_are_not_ours_are_refused_without_unpickling(path):
     weights, whole = tiny().state_dict(), path.read_bytes()
     torch.save(weights, path)

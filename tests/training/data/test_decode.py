@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from actfuse_models.pixels import Decoder, ImageError
 from actfuse_training.data import DataError, ReadOptions, decode, load_dataset
 
 RGB = np.random.default_rng(0).integers(0, 256, (16, 16, 3), dtype=np.uint8)
@@ -16,7 +17,7 @@ GREY = RGB[..., 0]
 def round_trip(tmp_path):
     def run(image, name, **options):
         image.save(tmp_path / name, **options)
-        return decode.decode_file(str(tmp_path / name), 16, ReadOptions()).transpose(1, 2, 0)
+        return Decoder(16, 16).from_file(str(tmp_path / name)).transpose(1, 2, 0)
 
     return run
 
@@ -86,7 +87,7 @@ def test_a_16_bit_tiff_where_white_is_zero(compression, round_trip, tmp_path):
     negative = Image.fromarray((255 - GREY).astype(np.uint16) * 257)
     pixels = round_trip(negative, "a.tif", tiffinfo={262: 0}, compression=compression)
     assert (pixels == GREY[..., None]).all()
-    as_in_old_runs = decode.decode_file(str(tmp_path / "a.tif"), 16, ReadOptions(data_version=1))
+    as_in_old_runs = Decoder(16, 16, inverts_white_zero=False).from_file(str(tmp_path / "a.tif"))
     assert (as_in_old_runs == 255 - GREY).all()
 
 
@@ -130,11 +131,11 @@ def test_a_large_jpeg_matches_its_png(round_trip):
 
 def test_volumes_and_float_pixels_are_refused(round_trip):
     image = Image.fromarray(GREY)
-    with pytest.raises(DataError, match=r"stack\.tif: it has 3 frames"):
+    with pytest.raises(ImageError, match=r"stack\.tif: it has 3 frames"):
         round_trip(image, "stack.tif", save_all=True, append_images=[image, image])
-    with pytest.raises(DataError, match=r"float\.tif: floating-point"):
+    with pytest.raises(ImageError, match=r"float\.tif: floating-point"):
         round_trip(image.convert("F"), "float.tif")
-    with pytest.raises(DataError, match=r"signed\.tif: its values are outside"):
+    with pytest.raises(ImageError, match=r"signed\.tif: its values are outside"):
         round_trip(Image.fromarray(GREY.astype(np.int32) - 100), "signed.tif")
 
 
@@ -148,16 +149,16 @@ def many(make_tree, monkeypatch):
 
 
 def test_workers_keep_the_order_and_report_a_bad_file(many):
-    assert np.concatenate(list(decode.decode_files(many, 8, ReadOptions())))[
-        :, 0, 0, 0
-    ].tolist() == [*range(41)]
+    assert np.concatenate(list(decode.decode_files(many, Decoder(8))))[:, 0, 0, 0].tolist() == [
+        *range(41)
+    ]
     os.truncate(many[30], 3)
     with pytest.raises(DataError, match=r"30\.png"):
-        list(decode.decode_files(many, 8, ReadOptions()))
+        list(decode.decode_files(many, Decoder(8)))
 
 
 def test_a_dead_worker_is_an_error_not_a_hang(many, monkeypatch):
     parent = os.getpid()
-    monkeypatch.setattr(decode, "decode_file", lambda *_: os.getpid() == parent or os._exit(1))
+    monkeypatch.setattr(Decoder, "from_file", lambda *_: os.getpid() == parent or os._exit(1))
     with pytest.raises(DataError, match="a worker process died"):
-        list(decode.decode_files(many, 8, ReadOptions()))
+        list(decode.decode_files(many, Decoder(8)))

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from actfuse_models.pixels import ImageError, grey_values, opened
 from actfuse_training.data.dataset import DataError
 from actfuse_training.data.decode import map_chunks
-from actfuse_training.data.pixels import grey_values, opened
 from actfuse_training.data.source import BitDepth
 
 _DEPTHS = (8, 10, 12, 14, 16)
@@ -35,7 +35,7 @@ def _is_16_bit_colour(image: Any) -> bool:
 def _ranges(paths: Sequence[str]) -> list[_Range]:
     ranges = []
     for path in paths:
-        with contextlib.suppress(DataError), opened(path) as image:  # decoding reports bad files
+        with contextlib.suppress(ImageError), opened(path) as image:  # decoding reports bad files
             values = grey_values(image)
             is_colour = values is None and _is_16_bit_colour(image)
             if is_colour:

@@ -4,13 +4,14 @@ import multiprocessing
 import os
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 from PIL import Image
 
-from actfuse_training.data.dataset import DataError, ReadOptions
-from actfuse_training.data.pixels import centre_square, decode_file
+from actfuse_models.pixels import Decoder, ImageError, centre_square
+from actfuse_training.data.dataset import DataError
 from actfuse_training.data.source import Chunks, UnreadableImages
 from actfuse_training.workers import WorkerDied, map_in_workers
 
@@ -38,22 +39,23 @@ def map_chunks(
         raise DataError(f"cannot decode the images beside {paths[0]}: {error}") from error
 
 
-def decode_files(paths: Sequence[str], size: int, options: ReadOptions) -> Chunks:
+def decode_chunk(decoder: Decoder, paths: Sequence[str]) -> tuple[np.ndarray, dict[int, str]]:
+    """The files' pixels, and by row, why any file could not be read."""
+    pixels, problems = np.zeros((len(paths), 3, decoder.size, decoder.size), np.uint8), {}
+    for row, path in enumerate(paths):
+        try:
+            pixels[row] = decoder.from_file(path)
+        except ImageError as error:
+            problems[row] = str(error)
+    return pixels, problems
+
+
+def decode_files(paths: Sequence[str], decoder: Decoder) -> Chunks:
     """The files' pixels in order. If some cannot be read, the error at the end lists them all."""
-
-    def decode_chunk(chunk: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-        pixels, problems = np.zeros((len(chunk), 3, size, size), np.uint8), []
-        for row, path in enumerate(chunk):
-            try:
-                pixels[row] = decode_file(path, size, options)
-            except DataError as error:
-                problems.append(str(error))
-        return pixels, problems
-
-    all_problems = []
-    with closing(map_chunks(decode_chunk, paths)) as chunks:
+    all_problems: list[str] = []
+    with closing(map_chunks(partial(decode_chunk, decoder), paths)) as chunks:
         for pixels, problems in chunks:
-            all_problems += problems
+            all_problems += problems.values()
             yield pixels
     if all_problems:
         raise UnreadableImages(all_problems)

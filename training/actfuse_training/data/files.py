@@ -3,16 +3,16 @@
 import contextlib
 import os
 import statistics
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from actfuse_models.pixels import UNSUPPORTED_SUFFIXES, Decoder, ImageError, opened
 from actfuse_training.data.bit_depth import choose_bit_depth
 from actfuse_training.data.dataset import DataError, ReadOptions
 from actfuse_training.data.decode import decode_files
-from actfuse_training.data.pixels import UNSUPPORTED_SUFFIXES, opened
 from actfuse_training.data.source import Contents, Part, Source, default_size, digest, file_state
 
 MAX_DEPTH = 16  # of folders inside a class
@@ -75,11 +75,11 @@ class Scanner:
 def decode_listing(listing: Listing, size: int, options: ReadOptions) -> Contents:
     paths = [path for files in listing.splits.values() for path, _ in files]
     depth = choose_bit_depth(paths, options.fixed_bit_depth)
-    options = replace(options, bit_depth=depth.bits if depth else None)
+    decoder = Decoder(size, depth.bits if depth else None, options.data_version > 1)
     parts = {
         split: Part(
             np.array([label for _, label in files]),
-            decode_files([path for path, _ in files], size, options),
+            decode_files([path for path, _ in files], decoder),
         )
         for split, files in listing.splits.items()
     }
@@ -89,7 +89,7 @@ def decode_listing(listing: Listing, size: int, options: ReadOptions) -> Content
 def _typical_side(files: list[tuple[str, int]]) -> float:
     sides = []
     for path, _ in files[:: max(1, len(files) // 32)]:
-        with contextlib.suppress(DataError), opened(path) as image:  # decoding reports bad files
+        with contextlib.suppress(ImageError), opened(path) as image:  # decoding reports bad files
             sides.append(min(image.size))
     return statistics.median(sides or [0])
 

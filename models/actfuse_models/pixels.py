@@ -1,19 +1,22 @@
-"""From one image file to square RGB uint8 pixels."""
+"""From one image to square RGB uint8 pixels, the same way in training and in use."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from actfuse_training.data.dataset import DataError, ReadOptions
-
 # Image formats that Pillow does not read. Skipping them would silently train on part of the data.
 UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".jxl", ".dcm", ".nii", ".nii.gz", ".dng", ".cr2", ".nef")
 _WHITE_IS_ZERO = 0  # a value of TIFF's PhotometricInterpretation, and Pillow's default for it
 _MAX_CLIPPED = 0.001  # the fraction of an image's pixels that may exceed the bit depth
+
+
+class ImageError(ValueError):
+    """A file cannot be read as an image. The message names it and the cause."""
 
 
 @contextmanager
@@ -28,9 +31,9 @@ def opened(path: str) -> Iterator[Image.Image]:
             _seek_main_frame(image)
             yield image
     except UnidentifiedImageError as error:
-        raise DataError(f"cannot read {path}: it is damaged or not an image") from error
+        raise ImageError(f"cannot read {path}: it is damaged or not an image") from error
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files
-        raise DataError(f"cannot read {path}: {error}") from error
+        raise ImageError(f"cannot read {path}: {error}") from error
 
 
 def _seek_main_frame(image: Any) -> None:
@@ -95,15 +98,28 @@ def _is_white_zero_tiff(image: Any) -> bool:
     return image.format == "TIFF" and image.tag_v2.get(tag, _WHITE_IS_ZERO) == _WHITE_IS_ZERO
 
 
-def decode_file(path: str, size: int, options: ReadOptions) -> np.ndarray:
-    with opened(path) as image:
-        invert = options.data_version > 1 and _is_white_zero_tiff(image)
-        # A large JPEG decodes faster at a smaller scale. Its size is then rounded up, which would
-        # move the centre unless the true extent is cut out.
-        draft = image.draft(None, (4 * size, 4 * size))
-        if draft and draft[1][2:] != image.size:
-            image = image.resize(image.size, Image.Resampling.BICUBIC, box=draft[1])
-        ImageOps.exif_transpose(image, in_place=True)
+@dataclass(frozen=True)
+class Decoder:
+    """Gives (3, size, size) pixels: the central square of an image, turned upright."""
+
+    size: int
+    bit_depth: int | None = None  # the bits in use in 16-bit images; None refuses those
+    inverts_white_zero: bool = True  # 0.1.0 did not, so its models saw such TIFFs as negatives
+
+    def from_file(self, path: str) -> np.ndarray:
+        with opened(path) as image:
+            # A large JPEG decodes faster at a smaller scale. Its size is then rounded up, which
+            # would move the centre unless the true extent is cut out.
+            draft = image.draft(None, (4 * self.size, 4 * self.size))
+            if draft and draft[1][2:] != image.size:
+                image = image.resize(image.size, Image.Resampling.BICUBIC, box=draft[1])
+            return self.from_image(image)
+
+    def from_image(self, image: Image.Image) -> np.ndarray:
+        invert = self.inverts_white_zero and _is_white_zero_tiff(image)
+        image = ImageOps.exif_transpose(image)
         if (values := grey_values(image)) is not None:
-            image = _to_8_bits(values, options.bit_depth or 16, invert=invert)
-        return centre_square(image, size)
+            if self.bit_depth is None:
+                raise ValueError("it has 16-bit pixels: set bit_depth to the bits that they use")
+            image = _to_8_bits(values, self.bit_depth, invert=invert)
+        return centre_square(image, self.size)
