@@ -4,6 +4,7 @@ from actfuse import reference
 from actfuse.activations import FormulaWarning, define_activation, list_activations
 from actfuse.dispatch.devices import backend
 from actfuse.dispatch.selection import chosen_plans, force_path
+from actfuse.dispatch.weights import cast_weights_once
 from actfuse.fusing import fuse
 from actfuse.modules import ActivationLayer, FusedMlp
 from actfuse.ops import bias_act, linear_act, mlp, norm_mlp
@@ -16,6 +17,7 @@ __all__ = [
     "Saturation",
     "backend",
     "bias_act",
+    "cast_weights_once",
     "chosen_plans",
     "define_activation",
     "force_path",

@@ -4,7 +4,7 @@ When a new release of either breaks actfuse, look here first.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -53,6 +53,16 @@ def is_zero_tensor(gradient: Tensor) -> bool:
 def autograd_node_count() -> int:
     """How many autograd nodes this thread has made. It shows that code ran outside a trace."""
     return torch.autograd._get_sequence_nr()
+
+
+def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copies, and casts, many tensors in one launch. Only torch's optimisers expose this."""
+    torch._foreach_copy_(targets, sources)
+
+
+def foreach_norm(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Likewise for each tensor's L2 norm."""
+    return torch._foreach_norm(tensors)
 
 
 def has_hooks(module: nn.Module) -> bool:

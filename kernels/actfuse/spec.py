@@ -50,11 +50,6 @@ class Tensors(NamedTuple):
     scale: Any = None
     keep: Any = None
 
-    @property
-    def any_before_fc1(self) -> bool:
-        """For gradients: True if backward must compute the gradient of fc1's input."""
-        return not (self.x is None and self.norm_weight is None and self.norm_bias is None)
-
     def unpacked(self, spec: "Spec") -> "Tensors":
         """With the second half of a packed `w1` and `b1` as views in `w_up` and `b_up`."""
         if not spec.packed:
@@ -115,6 +110,11 @@ class Spec(NamedTuple):
     def z_width(self) -> int:
         """Columns of the pre-activation in memory. With a gate, up lies beside z."""
         return 2 * self.hidden if self.gated else self.hidden
+
+    @property
+    def norm_shrinks_x(self) -> bool:
+        """True if x has a norm and a wider type than the matmuls, as it has under autocast."""
+        return self.norm is not None and self.dtypes.x.itemsize > self.dtype.itemsize
 
     @property
     def output_dtype(self) -> torch.dtype:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from actfuse._private import foreach_copy, foreach_norm
 from actfuse_training.distributed import World
 
 _ROW = 64  # every tensor starts on a row of this many elements, which aligns it for any kernel
@@ -85,9 +86,9 @@ class FlatAdamW:
         frozen: Tensor | None = None,
     ) -> Tensor:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
-        torch._foreach_copy_(self._gradient_views, [gradient.reshape(-1) for gradient in gradients])
+        foreach_copy(self._gradient_views, [gradient.reshape(-1) for gradient in gradients])
         world.mean_(self.gradients)
-        norms = torch.stack(torch._foreach_norm(self._gradient_views)) / loss_scale
+        norms = torch.stack(list(foreach_norm(self._gradient_views))) / loss_scale
         norm = torch.linalg.vector_norm(norms)
         clipped = norms[self._owners, None] if self.clip_each else norm
         self.gradients.mul_((self.clip / (clipped + 1e-6)).clamp(max=1) / loss_scale)

@@ -13,8 +13,7 @@ from actfuse.dispatch.plans import PATHS, SIMPLE, Plan, Step
 from actfuse.kernels.config import TileConfig, interpreter_block_m, next_power_of_two
 from actfuse.spec import Spec
 
-WHOLE_FORWARD_WIDTH = 384
-WHOLE_BACKWARD_WIDTH = 192  # beyond it, dx no longer fits in registers beside z and dz
+WHOLE_WIDTH = 192  # beyond it, whole rows of y or dx no longer fit in registers beside z
 
 
 class Candidates(NamedTuple):
@@ -37,17 +36,11 @@ def _widest(spec: Spec) -> int:
 def forward_paths(spec: Spec) -> list[str]:
     if not spec.has_fc1:
         return ["simple"]
-    whole = spec.has_fc2 and _widest(spec) <= WHOLE_FORWARD_WIDTH
-    return list(PATHS if whole else PATHS[1:])
+    return list(PATHS if spec.has_fc2 and _widest(spec) <= WHOLE_WIDTH else PATHS[1:])
 
 
-def backward_paths(spec: Spec) -> list[str]:
-    if not spec.has_fc2:
-        return ["simple"]
-    if _widest(spec) > WHOLE_BACKWARD_WIDTH:
-        return ["epilogue", "simple"]
-    recompute = [] if spec.gated or spec.dtypes.scale is not None else ["recompute"]
-    return ["whole", *recompute, "epilogue", "simple"]
+def _backward_paths(spec: Spec) -> list[str]:
+    return forward_paths(spec) if spec.has_fc2 else ["simple"]
 
 
 def _step(path: str, *configs: TileConfig) -> Step:
@@ -59,18 +52,15 @@ def _fp32_steps() -> Candidates:
     epilogue = _step("epilogue", TileConfig(block_m=32, block_n=32, block_k=16, num_stages=2))
     small = TileConfig(block_m=16, block_n=16, num_stages=1)
     return Candidates(
-        [_step("whole", small._replace(block_out=192)), epilogue],
-        [_step("whole", small, small), _step("recompute", small, small), epilogue],
+        [_step("whole", small), epilogue],
+        [_step("whole", small, small), epilogue],
     )
 
 
 def _portable_steps(spec: Spec) -> Candidates:
     """Within the 99 KB of shared memory that every GPU from sm_80 on has."""
     gates = 2 if spec.gated else 1  # a gate doubles the tiles of z
-    if _widest(spec) <= 192:
-        whole = TileConfig(block_m=64, block_n=32 // gates, block_out=192, num_stages=2)
-    else:
-        whole = TileConfig(block_m=32, block_n=16, block_out=192, num_stages=2)
+    whole = TileConfig(block_m=64, block_n=32 // gates, num_stages=2)
     epilogue = _step("epilogue", TileConfig(block_m=128, block_n=64 // gates, block_k=32))
     dx = TileConfig(block_m=64, block_n=16, num_stages=2)
     dw = TileConfig(block_m=32, block_n=64)
@@ -80,15 +70,8 @@ def _portable_steps(spec: Spec) -> Candidates:
 def _hopper_whole_forward(spec: Spec) -> list[Step]:
     """The first fills an SM on its own, and the second suits few rows."""
     gates = 2 if spec.gated else 1
-    if _widest(spec) <= 96:
-        large = TileConfig(block_m=128, block_n=64 // gates, block_out=96, num_warps=8)
-        small = TileConfig(block_m=64, block_n=64 // gates, block_out=96)
-    elif _widest(spec) <= 192:
-        large = TileConfig(block_m=128, block_n=64 // gates, block_out=192, num_warps=8)
-        small = TileConfig(block_m=64, block_n=32, block_out=192)
-    else:
-        large = TileConfig(block_m=128, block_n=32 // gates, block_out=192, num_warps=8)
-        small = TileConfig(block_m=64, block_n=32, block_out=128)
+    large = TileConfig(block_m=128, block_n=64 // gates, num_warps=8)
+    small = TileConfig(block_m=64, block_n=64 // gates if _widest(spec) <= 96 else 32)
     return [_step("whole", large), _step("whole", small)]
 
 
@@ -105,13 +88,10 @@ def _hopper_whole_backward(spec: Spec) -> list[Step]:
         small = TileConfig(block_m=64, block_n=32, num_stages=2)
         if register_pressure:
             small = TileConfig(block_m=64, block_n=16)
-    steps = [
+    return [
         _step("whole", large, TileConfig(block_m=64, block_n=128, num_warps=8, num_stages=4)),
         _step("whole", small, TileConfig(block_m=64, block_n=64)),
     ]
-    if _widest(spec) <= 96:  # beyond it, the gradients of both weights do not fit in registers
-        steps.append(_step("recompute", large, TileConfig(block_m=32, block_n=64, num_stages=4)))
-    return steps
 
 
 def _hopper_steps(spec: Spec) -> Candidates:
@@ -131,7 +111,7 @@ def _hopper_steps(spec: Spec) -> Candidates:
 def _that_apply(steps: Candidates, spec: Spec) -> Candidates:
     return Candidates(
         [*(step for step in steps.forward if step.path in forward_paths(spec)), SIMPLE],
-        [*(step for step in steps.backward if step.path in backward_paths(spec)), SIMPLE],
+        [*(step for step in steps.backward if step.path in _backward_paths(spec)), SIMPLE],
     )
 
 
@@ -151,7 +131,7 @@ def interpreter_candidates(spec: Spec, rows: int) -> Candidates:
     config = config._replace(num_stages=1)
     epilogue = _step("epilogue", config._replace(block_k=width))
     steps = Candidates(
-        [_step("whole", config._replace(block_out=width)), epilogue],
-        [_step("whole", config, config), _step("recompute", config, config), epilogue],
+        [_step("whole", config), epilogue],
+        [_step("whole", config, config), epilogue],
     )
     return _that_apply(steps, spec)

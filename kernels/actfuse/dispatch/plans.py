@@ -2,12 +2,11 @@
 
 The paths, from the most fused to the least:
 
-- `whole`: the whole MLP in one kernel. In backward a second kernel makes the weights' gradients,
-  from h and dz in temporary buffers. Its variant `recompute` computes those two again instead.
+- `whole`: the whole MLP in one kernel. In backward, a second kernel makes the weights' gradients.
 - `epilogue`: the activation inside the kernel of one matmul, and cuBLAS for the other matmuls.
 - `simple`: cuBLAS for every matmul, and the `bias_act` kernel between them.
 
-Plan tables and exported graphs store plans as text, such as `whole:128x64x192w8s3 simple`.
+Plan tables and exported graphs store plans as text, such as `whole:128x64w8s3 simple`.
 """
 
 import functools
@@ -18,8 +17,8 @@ from actfuse.kernels.config import TileConfig, next_power_of_two
 
 PATHS = ("whole", "epilogue", "simple")
 
-# block_m x block_n x (block_k or block_out), warps, stages
-_CONFIG = r":(\d+)x(\d+)x(\d+)w(\d+)s(\d+)"
+# block_m x block_n, then x block_k if it has one, warps, stages, and any limit on registers.
+_CONFIG = r":(\d+)x(\d+)(?:x(\d+))?w(\d+)s(\d+)(?:r(\d+))?"
 _FORWARD = rf"simple|(?:whole|epilogue){_CONFIG}"
 _BACKWARD = rf"simple|epilogue{_CONFIG}|(?:whole|recompute)(?:{_CONFIG}){{2}}"
 _FORCED = " forced"
@@ -37,10 +36,13 @@ class Step(NamedTuple):
         return self.path != "whole"
 
     def __str__(self) -> str:
-        return self.path + "".join(
-            f":{c.block_m}x{c.block_n}x{c.block_k or c.block_out}w{c.num_warps}s{c.num_stages}"
-            for c in self.configs
-        )
+        return ":".join([self.path, *map(_config_text, self.configs)])
+
+
+def _config_text(config: TileConfig) -> str:
+    sides = [config.block_m, config.block_n, *([config.block_k] if config.block_k else [])]
+    limit = "" if config.max_registers is None else f"r{config.max_registers}"
+    return f"{'x'.join(map(str, sides))}w{config.num_warps}s{config.num_stages}{limit}"
 
 
 SIMPLE = Step("simple")
@@ -61,35 +63,31 @@ class Plan(NamedTuple):
         if not re.fullmatch(f"(?:{_FORWARD}) (?:{_BACKWARD})(?:{_FORCED})?", text):
             raise ValueError(
                 f"path must be one of {', '.join(PATHS)} or a plan such as "
-                f"'whole:128x64x192w8s3 simple', found {text!r}"
+                f"'whole:128x64w8s3 simple', found {text!r}"
             )
         forward, backward, *forced = text.split()
-        return Plan(_parse_step(forward, True), _parse_step(backward, False), bool(forced))
+        return Plan(_parse_step(forward), _parse_step(backward), bool(forced))
 
 
 SIMPLE_PLAN = Plan(SIMPLE, SIMPLE)
 
 
-def _parse_step(text: str, is_forward: bool) -> Step:
-    path, configs = text.partition(":")[0], []
+def _parse_step(text: str) -> Step:
+    """Version 0.1.0 also stored `recompute`, a variant of `whole`, and a third side for `whole`."""
+    path, configs = text.partition(":")[0].replace("recompute", "whole"), []
     for numbers in re.findall(_CONFIG, text):
-        block_m, block_n, third, num_warps, num_stages = map(int, numbers)
-        config = TileConfig(block_m, block_n, num_warps=num_warps, num_stages=num_stages)
-        sides = [block_m, block_n]
-        if path == "epilogue":
-            config = config._replace(block_k=third)
-            sides.append(third)
-        elif is_forward:
-            config = config._replace(block_out=third)
+        block_m, block_n, block_k, num_warps, num_stages, limit = (int(n or 0) for n in numbers)
+        sides = (block_m, block_n, block_k) if path == "epilogue" else (block_m, block_n)
         if not (
             all(side >= 16 and side == next_power_of_two(side) for side in sides)
-            and (third or not is_forward)
             and num_warps in (1, 2, 4, 8, 16)
             and num_stages
+            and (limit == 0 or 24 <= limit <= 255)
         ):
             raise ValueError(
-                "a plan's tiles must be powers of two from 16 on, with a width in forward, "
-                f"1, 2, 4, 8 or 16 warps and at least one stage; found {text!r}"
+                "a plan's tiles must be powers of two from 16 on, with 1, 2, 4, 8 or 16 warps, at "
+                f"least one stage, and 24 to 255 registers; found {text!r}"
             )
-        configs.append(config)
+        block_k = block_k if path == "epilogue" else 0
+        configs.append(TileConfig(block_m, block_n, block_k, num_warps, num_stages, limit or None))
     return Step(path, tuple(configs))

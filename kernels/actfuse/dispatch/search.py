@@ -18,6 +18,8 @@ from actfuse.dispatch import passes
 from actfuse.dispatch.candidates import Candidates
 from actfuse.dispatch.examples import example_tensors
 from actfuse.dispatch.plans import SIMPLE, SIMPLE_PLAN, Plan, Step
+from actfuse.dispatch.saved import Saved
+from actfuse.dispatch.weights import ready_weights
 from actfuse.kernels.launch import Launch, dry_run
 from actfuse.spec import Spec, Tensors
 
@@ -31,16 +33,17 @@ Work = Callable[[], list[Tensor]]  # runs one pass, and returns the results to c
 
 def forward_work(tensors: Tensors, spec: Spec, step: Step) -> list[Tensor]:
     """A forward pass as in training."""
-    return [passes.forward(tensors, spec, step, keep_z=step.makes_z)[0]]
+    save = Saved(z=step.makes_z, normalised=spec.norm_shrinks_x and not step.makes_z)
+    return [passes.forward(tensors, spec, step, save)[0]]
 
 
 def backward_work(
-    dy: Tensor, z: Tensor | None, tensors: Tensors, spec: Spec, step: Step
+    dy: Tensor, saved: Saved, tensors: Tensors, spec: Spec, step: Step
 ) -> list[Tensor]:
     """A backward pass that computes every gradient."""
-    trainable = tensors._replace(keep=None)
-    grads = Tensors(*(None if tensor is None else torch.empty_like(tensor) for tensor in trainable))
-    passes.backward(dy, z, tensors, spec, step, grads)
+    trainable = zip(tensors._replace(keep=None), spec.dtypes, strict=True)
+    grads = Tensors(*(t if t is None else torch.empty_like(t, dtype=d) for t, d in trainable))
+    passes.backward(dy, saved, tensors, spec, step, grads)
     return [grad for grad in grads if grad is not None]
 
 
@@ -129,17 +132,21 @@ def time_steps(works: dict[Step, Work]) -> dict[Step, float]:
 def _fastest_plan(spec: Spec, device: torch.device, rows: int, steps: Candidates) -> Plan:
     generator = torch.Generator(device).manual_seed(0)  # leaves the global generator alone
     tensors = example_tensors(spec, (rows,), device, generator)
-    dy, z = passes.forward(tensors, spec, SIMPLE, keep_z=True)
+    tensors = ready_weights(tensors, spec, contiguous=True)  # every candidate pays that alike
+    dy, saved = passes.forward(tensors, spec, SIMPLE, Saved(True, spec.norm_shrinks_x))
     dy.normal_(std=0.1, generator=generator)
 
-    def backward_works(z: Tensor | None) -> dict[Step, Work]:
-        return {step: partial(backward_work, dy, z, tensors, spec, step) for step in steps.backward}
+    def backward_works(saved: Saved) -> dict[Step, Work]:
+        return {
+            step: partial(backward_work, dy, saved, tensors, spec, step) for step in steps.backward
+        }
 
     forwards: dict[Step, Work] = {
         step: partial(forward_work, tensors, spec, step) for step in steps.forward
     }
     # By whether forward made z. Without it, the layered paths must recompute it.
-    backwards = {step.makes_z: backward_works(z if step.makes_z else None) for step in forwards}
+    saved_by = {True: Saved(z=saved.z), False: Saved(normalised=saved.normalised)}
+    backwards = {step.makes_z: backward_works(saved_by[step.makes_z]) for step in forwards}
     _compile_in_parallel(
         [work for works in (forwards, *backwards.values()) for work in works.values()], device
     )

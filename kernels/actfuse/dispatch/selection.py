@@ -14,9 +14,7 @@ import torch
 from actfuse.dispatch import devices, search, tables
 from actfuse.dispatch.candidates import (
     Candidates,
-    backward_paths,
     candidates,
-    forward_paths,
     interpreter_candidates,
 )
 from actfuse.dispatch.plans import PATHS, SIMPLE, SIMPLE_PLAN, Plan, Step
@@ -89,7 +87,8 @@ def runnable(plan: Plan, spec: Spec, device: torch.device, rows: int) -> Plan:
         return plan
     offered, (forward, backward, forced) = candidates_on(device, spec, rows), plan
     if forced:
-        suits = forward.path in forward_paths(spec) and backward.path in backward_paths(spec)
+        suits = offered.first_plan(forward.path).forward.path == forward.path
+        suits &= offered.first_plan(backward.path).backward.path == backward.path
     else:
         suits = forward in offered.forward and backward in offered.backward
     return plan if suits else offered.first_plan(forward.path)._replace(forced=forced)

@@ -5,7 +5,15 @@ import triton.language as tl
 from torch import Tensor
 
 from actfuse.kernels.config import cdiv, constants, elementwise_config, elementwise_splits
-from actfuse.kernels.hidden import hidden_backward, hidden_forward, load_param, load_z, store_z
+from actfuse.kernels.hidden import (
+    allocate_param_sums,
+    hidden_backward,
+    hidden_forward,
+    load_param,
+    load_z,
+    store_param_sums,
+    store_z,
+)
 from actfuse.kernels.launch import launch
 from actfuse.kernels.partial_sums import PartialSums
 from actfuse.kernels.tiles import (
@@ -46,8 +54,8 @@ def bias_act_forward_kernel(
 
 
 def forward(z: Tensor, bias: Tensor | None, param: Tensor | None, spec: Spec) -> Tensor:
-    rows = z.shape[0]
-    h = z.new_empty((rows, spec.hidden), dtype=spec.dtype)
+    rows = z.numel() // spec.z_width
+    h = z.new_empty((*z.shape[:-1], spec.hidden), dtype=spec.dtype)
     config = elementwise_config(rows, spec.hidden)
     launch(
         bias_act_forward_kernel,
@@ -109,7 +117,7 @@ def bias_act_backward_kernel(
             dparam += fold_rows(zero_padding_rows(da, row, rows), SUM_ROWS)
     store_column_sums(db_ptr, split, col, HIDDEN, db)
     store_column_sums(db_up_ptr, split, col, HIDDEN, db_up)
-    store_column_sums(dparam_ptr, split, col, HIDDEN, dparam)
+    store_param_sums(dparam_ptr, dparam, split, col, HIDDEN, PER_UNIT)
 
 
 def backward(
@@ -124,7 +132,7 @@ def backward(
     dz: Tensor | None,
 ) -> None:
     """Fills `h` and `dz` where they are given, and sums the gradients of b1 and `param`."""
-    rows = dh.shape[0]
+    rows = dh.numel() // spec.hidden
     area = 2048 if spec.gated else 4096  # a gate doubles the tiles held in registers
     config = elementwise_config(rows, spec.hidden, area)
     splits = elementwise_splits(rows, spec.hidden, config, dh.device)
@@ -140,7 +148,7 @@ def backward(
         dz_ptr=dz,
         db_ptr=sums.allocate(splits, "b1"),
         db_up_ptr=sums.allocate(splits, "b_up"),
-        dparam_ptr=sums.allocate(splits, "param"),
+        dparam_ptr=allocate_param_sums(sums, spec, splits, config.block_n),
         rows=rows,
         splits=splits,
         SUM_ROWS=max(1, min(config.block_m, 1024 // config.block_n)),

@@ -16,25 +16,24 @@ class TileConfig(NamedTuple):
     block_m: int  # rows of a tile
     block_n: int  # columns of a tile; in the matmul kernels, hidden units
     block_k: int = 0  # epilogue kernels: the depth of one step of a matmul
-    block_out: int = 0  # whole-MLP forward: the output columns of one program
     num_warps: int = 4
     num_stages: int = 3
+    max_registers: int | None = None  # for each thread. Fewer let more programs share an SM
+
+
+def constants(kernel: Any, spec: Spec, config: TileConfig) -> dict[str, Any]:
+    """The compile-time arguments in `kernel`'s signature, and its launch options."""
+    return _constants(kernel.fn, spec, config)  # the plain function is quicker to hash
 
 
 @functools.cache
-def constants(kernel: Any, spec: Spec, config: TileConfig) -> dict[str, Any]:
-    """The compile-time arguments in `kernel`'s signature, and its launch options."""
-    width0, width1 = split_width(spec.width)
-    out0, out1 = split_width(min(spec.out_width, config.block_out or spec.out_width))
+def _constants(function: Any, spec: Spec, config: TileConfig) -> dict[str, Any]:
     known = {
         "WIDTH": spec.width,
         "HIDDEN": spec.hidden,
         "OUT_WIDTH": spec.out_width,
-        # A row of x, or of y, is held as two tiles with these numbers of columns.
-        "WIDTH0": width0,
-        "WIDTH1": width1,
-        "OUT0": out0,
-        "OUT1": out1,
+        "TILE": row_tile(spec.width),
+        "OUT_TILE": row_tile(spec.out_width),
         "ACT": spec.act.kernel,
         "PRECISE": spec.dtype == torch.float32,  # the activation must keep fp32's digits
         "PIECEWISE": spec.act.piecewise,
@@ -47,8 +46,10 @@ def constants(kernel: Any, spec: Spec, config: TileConfig) -> dict[str, Any]:
         "BLOCK_N": config.block_n,
         "BLOCK_K": config.block_k,
     }
-    names = inspect.signature(kernel.fn).parameters
+    names = inspect.signature(function).parameters
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    if config.max_registers is not None:
+        options["maxnreg"] = config.max_registers
     return {name: value for name, value in known.items() if name in names} | options
 
 
@@ -62,10 +63,11 @@ def next_power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def split_width(width: int) -> tuple[int, int]:
-    """Two tile widths that cover `width`: 192 is 128 + 64, where one tile would pad it to 256."""
-    first = max(16, next_power_of_two(width) // 2)
-    return first, max(16, next_power_of_two(width - first))
+def row_tile(width: int) -> int:
+    """The width of the equal tiles that hold whole rows: the least padding with at most five."""
+    whole = max(16, next_power_of_two(width))
+    sizes = [size for size in (whole, whole // 2, whole // 4, whole // 8) if size >= min(32, whole)]
+    return min((s for s in sizes if cdiv(width, s) <= 5), key=lambda size: cdiv(width, size) * size)
 
 
 @functools.cache

@@ -5,7 +5,15 @@ import triton.language as tl
 from torch import Tensor
 
 from actfuse.kernels.config import TileConfig, cdiv, constants
-from actfuse.kernels.hidden import hidden_backward, hidden_forward, load_param, load_z, store_z
+from actfuse.kernels.hidden import (
+    allocate_param_sums,
+    hidden_backward,
+    hidden_forward,
+    load_param,
+    load_z,
+    store_param_sums,
+    store_z,
+)
 from actfuse.kernels.launch import device_function, launch
 from actfuse.kernels.partial_sums import PartialSums
 from actfuse.kernels.tiles import (
@@ -184,7 +192,8 @@ def epilogue_backward_kernel(
         store_z(dz_ptr, row, col, rows, HIDDEN, dz, dup, GATED)
         store_column_sums(db_ptr, tile_m, col, HIDDEN, zero_padding_rows(dz, row, rows))
         store_column_sums(db_up_ptr, tile_m, col, HIDDEN, zero_padding_rows(dup, row, rows))
-        store_column_sums(dparam_ptr, tile_m, col, HIDDEN, zero_padding_rows(da, row, rows))
+        da = zero_padding_rows(da, row, rows)
+        store_param_sums(dparam_ptr, da, tile_m, col, HIDDEN, PER_UNIT)
 
 
 def backward(
@@ -222,6 +231,6 @@ def backward(
         dz_ptr=dz,
         db_ptr=sums.allocate(splits, "b1"),
         db_up_ptr=sums.allocate(splits, "b_up"),
-        dparam_ptr=sums.allocate(splits, "param"),
+        dparam_ptr=allocate_param_sums(sums, spec, splits, config.block_n // 2),
         rows=rows,
     )

@@ -5,9 +5,21 @@ With a gate, h = act(z) * up, and `up` lies beside `z` in memory. Without one, `
 """
 
 import triton.language as tl
+from torch import Tensor
 
+from actfuse.kernels.config import cdiv
 from actfuse.kernels.launch import device_function
-from actfuse.kernels.tiles import Pair, load_tile, load_vector, store_tile, to_fp32
+from actfuse.kernels.partial_sums import PartialSums
+from actfuse.kernels.tiles import (
+    Pair,
+    load_tile,
+    load_vector,
+    store_column_sums,
+    store_tile,
+    to_fp32,
+    zero_padding_columns,
+)
+from actfuse.spec import Spec
 
 
 @device_function
@@ -25,6 +37,29 @@ def load_param(
     else:
         a = to_fp32(tl.load(param_ptr))
     return a
+
+
+@device_function
+def store_param_sums(
+    dparam_ptr: tl.tensor,
+    da: tl.tensor,
+    split: tl.tensor,
+    col: tl.tensor,
+    HIDDEN: tl.constexpr,
+    PER_UNIT: tl.constexpr,
+) -> None:
+    """Writes partial sums of the parameter's gradient: for each unit, or one for the whole tile."""
+    if PER_UNIT:
+        store_column_sums(dparam_ptr, split, col, HIDDEN, da)
+    elif dparam_ptr is not None:
+        BLOCK_N: tl.constexpr = da.shape[1]
+        tile = tl.cast(split, tl.int64) * ((HIDDEN + BLOCK_N - 1) // BLOCK_N) + col // BLOCK_N
+        tl.store(dparam_ptr + tile, tl.sum(zero_padding_columns(da, col, HIDDEN)), col < HIDDEN)
+
+
+def allocate_param_sums(sums: PartialSums, spec: Spec, splits: int, block_n: int) -> Tensor | None:
+    """Where `store_param_sums` writes, for tiles `block_n` wide."""
+    return sums.allocate(splits if spec.per_unit else splits * cdiv(spec.hidden, block_n), "param")
 
 
 @device_function

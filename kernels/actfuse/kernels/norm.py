@@ -14,8 +14,21 @@ from actfuse.kernels.config import (
     next_power_of_two,
 )
 from actfuse.kernels.launch import INTERPRETED, launch
+from actfuse.kernels.normalised import store_normalised
 from actfuse.kernels.partial_sums import PartialSums
-from actfuse.kernels.rows import input_backward, store_fc1_input
+from actfuse.kernels.rows import (
+    add_rows,
+    affine,
+    load_rows,
+    multiply_rows,
+    norm_weight_backward,
+    normalise,
+    rows_in_fp32,
+    store_dx,
+    store_rows,
+    store_sums_of_rows,
+    zero_rows,
+)
 from actfuse.spec import Spec, Tensors
 
 
@@ -32,23 +45,23 @@ def norm_forward_kernel(
     norm_weight_ptr: tl.tensor,
     norm_bias_ptr: tl.tensor,
     input_ptr: tl.tensor,
+    normalised_ptr: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
-    WIDTH0: tl.constexpr,
-    WIDTH1: tl.constexpr,
+    TILE: tl.constexpr,
     NORM: tl.constexpr,
     EPS: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * BLOCK_M
-    store_fc1_input(
-        x_ptr, norm_weight_ptr, norm_bias_ptr, input_ptr, row, rows,
-        WIDTH, WIDTH0, WIDTH1, NORM, EPS, BLOCK_M,
-    )  # fmt: skip
+    x = load_rows(x_ptr, row, rows, WIDTH, BLOCK_M, TILE)
+    n, rstd = normalise(x, row, rows, WIDTH, NORM, EPS)
+    store_normalised(normalised_ptr, row, rows, WIDTH, n, rstd)
+    store_rows(input_ptr, row, rows, WIDTH, affine(n, norm_weight_ptr, norm_bias_ptr, WIDTH))
 
 
-def fc1_input(tensors: Tensors, spec: Spec) -> Tensor:
-    """x after the norm, in the matmuls' type."""
+def fc1_input(tensors: Tensors, spec: Spec, normalised: Tensor | None = None) -> Tensor:
+    """x after the norm, in the matmuls' type. It also fills `normalised` if that is given."""
     x = tensors.x
     if spec.norm is None:
         return x if x.dtype == spec.dtype else x.to(spec.dtype)
@@ -62,6 +75,7 @@ def fc1_input(tensors: Tensors, spec: Spec) -> Tensor:
         norm_weight_ptr=tensors.norm_weight,
         norm_bias_ptr=tensors.norm_bias,
         input_ptr=normed,
+        normalised_ptr=normalised,
         rows=rows,
     )
     return normed
@@ -79,18 +93,26 @@ def norm_backward_kernel(
     rows: tl.tensor,
     splits: tl.tensor,
     WIDTH: tl.constexpr,
-    WIDTH0: tl.constexpr,
-    WIDTH1: tl.constexpr,
+    TILE: tl.constexpr,
     NORM: tl.constexpr,
     EPS: tl.constexpr,
     RESIDUAL: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> None:
-    input_backward(
-        dinput_ptr, x_ptr, norm_weight_ptr, dy_ptr, dx_ptr, dweight_ptr, dbias_ptr,
-        tl.program_id(0).to(tl.int64) * BLOCK_M, rows, splits * BLOCK_M,
-        WIDTH, WIDTH0, WIDTH1, NORM, EPS, RESIDUAL, BLOCK_M,
-    )  # fmt: skip
+    """A program takes every `splits`-th tile of rows."""
+    split = tl.program_id(0)
+    dweight, dbias = zero_rows(BLOCK_M, WIDTH, TILE), zero_rows(BLOCK_M, WIDTH, TILE)
+    for row in tl.range(split.to(tl.int64) * BLOCK_M, rows, splits * BLOCK_M, num_stages=1):
+        dinput = rows_in_fp32(load_rows(dinput_ptr, row, rows, WIDTH, BLOCK_M, TILE))
+        n, rstd = dinput, 1.0
+        if NORM is not None:
+            x = load_rows(x_ptr, row, rows, WIDTH, BLOCK_M, TILE)
+            n, rstd = normalise(x, row, rows, WIDTH, NORM, EPS)
+            dweight, dbias = add_rows(dweight, multiply_rows(dinput, n)), add_rows(dbias, dinput)
+        g = norm_weight_backward(dinput, norm_weight_ptr, WIDTH, NORM)
+        store_dx(g, n, rstd, dy_ptr, dx_ptr, row, rows, WIDTH, NORM, RESIDUAL)
+    store_sums_of_rows(dweight_ptr, split, WIDTH, dweight)
+    store_sums_of_rows(dbias_ptr, split, WIDTH, dbias)
 
 
 def backward(dinput: Tensor, dy: Tensor, tensors: Tensors, spec: Spec, sums: PartialSums) -> None:

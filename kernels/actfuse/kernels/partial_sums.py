@@ -99,7 +99,9 @@ def _constants(widths: tuple[int, ...], block_m: int | None, interpreted: bool) 
         block_ms = (block_m or 2,) * len(widths)
     else:
         area = 4096
-        block_ms = tuple(block_m or (8 if width > _WIDE else 256) for width in widths)
+        block_ms = tuple(
+            block_m or (8 if width > _WIDE else area if width == 1 else 256) for width in widths
+        )
     first = [0]
     for width, height in zip(widths, block_ms, strict=True):
         first.append(first[-1] + cdiv(width, area // height))

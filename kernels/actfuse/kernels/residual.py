@@ -16,12 +16,13 @@ from actfuse.kernels.config import (
 )
 from actfuse.kernels.launch import INTERPRETED, launch
 from actfuse.kernels.partial_sums import PartialSums
-from actfuse.kernels.rows import load_branch_gradients, rows_per_sample, store_output
+from actfuse.kernels.rows import load_keep, rows_per_sample, store_output
 from actfuse.kernels.tiles import (
     grid_position,
     load_tile,
     store_column_sums,
     store_tile,
+    times_vector,
     to_fp32,
     zeros,
 )
@@ -45,10 +46,8 @@ def residual_forward_kernel(
     tile_m, col = grid_position(tl.program_id(0), OUT_WIDTH, BLOCK_N)
     row = tile_m * BLOCK_M
     branch = to_fp32(load_tile(branch_ptr, row, col, rows, OUT_WIDTH, BLOCK_M, BLOCK_N))
-    store_output(
-        branch, b2_ptr, scale_ptr, keep_ptr, x_ptr, y_ptr, row, col, rows, per_sample,
-        OUT_WIDTH, RESIDUAL=True,
-    )  # fmt: skip
+    keep = load_keep(keep_ptr, row, rows, per_sample, BLOCK_M)
+    store_output(branch, keep, b2_ptr, scale_ptr, x_ptr, y_ptr, row, col, rows, OUT_WIDTH, True)
 
 
 def forward(branch: Tensor, tensors: Tensors, spec: Spec) -> Tensor:
@@ -90,12 +89,12 @@ def residual_backward_kernel(
     split, col = grid_position(tl.program_id(0), OUT_WIDTH, BLOCK_N)
     db2 = zeros(BLOCK_M, BLOCK_N)
     for row in range(split * BLOCK_M, rows, splits * BLOCK_M):
-        kept, scaled = load_branch_gradients(
-            dy_ptr, scale_ptr, keep_ptr, row, col, rows, per_sample, OUT_WIDTH, BLOCK_M, BLOCK_N
-        )
+        dy = to_fp32(load_tile(dy_ptr, row, col, rows, OUT_WIDTH, BLOCK_M, BLOCK_N))
+        kept = dy * load_keep(keep_ptr, row, rows, per_sample, BLOCK_M)
         store_tile(kept_ptr, row, col, rows, OUT_WIDTH, kept)
+        scaled = times_vector(kept, scale_ptr, col, OUT_WIDTH)
         store_tile(scaled_ptr, row, col, rows, OUT_WIDTH, scaled)
-        db2 += to_fp32(kept)
+        db2 += kept
     store_column_sums(db2_ptr, split, col, OUT_WIDTH, db2)
 
 

@@ -1,24 +1,31 @@
-"""Device functions for what surrounds the MLP in y = x + keep * scale * mlp(norm(x)).
+"""Device functions on whole rows: the norm, the residual, and matmuls that span the width.
 
-Whole rows are held as two tiles, WIDTH0 and WIDTH1 columns wide (see `split_width`).
+Triton's tiles are powers of two, so whole rows are held as a tuple of equal tiles side by side:
+192 columns are three tiles of 64. `TILE` is their width. Equal tiles have the same layout in
+registers, so a sum along the rows adds the tiles first, and then exchanges values only once.
 """
 
 import triton.language as tl
 
 from actfuse.kernels.launch import device_function
 from actfuse.kernels.tiles import (
-    Pair,
     add_vector,
+    dot,
     in_bounds,
     load_tile,
+    load_tile_repeating,
+    round_to,
     store_column_sums,
     store_tile,
     times_vector,
     to_fp32,
+    zero_padding_columns,
     zero_padding_rows,
     zeros,
 )
 from actfuse.spec import Tensors
+
+Tiles = tuple[tl.tensor, ...]
 
 
 def rows_per_sample(tensors: Tensors, rows: int) -> int:
@@ -27,175 +34,252 @@ def rows_per_sample(tensors: Tensors, rows: int) -> int:
 
 
 @device_function
-def _row_mean(first: tl.tensor, second: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return ((tl.sum(first, 1) + tl.sum(second, 1)) * (1 / WIDTH))[:, None]
+def zero_rows(BLOCK_M: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr) -> "Tiles":
+    tiles = ()
+    for _ in tl.static_range(0, WIDTH, TILE):
+        tiles += (zeros(BLOCK_M, TILE),)
+    return tiles
 
 
 @device_function
-def _normalised_rows(
-    x_ptr: tl.tensor,
+def load_rows(
+    ptr: tl.tensor,
     row: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
-    WIDTH0: tl.constexpr,
-    WIDTH1: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    TILE: tl.constexpr,
+) -> "Tiles":
+    tiles = ()
+    for col in tl.static_range(0, WIDTH, TILE):
+        tiles += (load_tile(ptr, row, col, rows, WIDTH, BLOCK_M, TILE),)
+    return tiles
+
+
+@device_function
+def load_rows_repeating(
+    ptr: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    TILE: tl.constexpr,
+    LAST_USE: tl.constexpr = False,
+) -> "Tiles":
+    """As `load_rows`, with `load_tile_repeating`: for rows that are never summed together."""
+    tiles = ()
+    for col in tl.static_range(0, WIDTH, TILE):
+        tiles += (load_tile_repeating(ptr, row, col, rows, WIDTH, BLOCK_M, TILE, LAST_USE),)
+    return tiles
+
+
+@device_function
+def store_rows(
+    ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, tiles: "Tiles"
+) -> None:
+    for i in tl.static_range(len(tiles)):
+        store_tile(ptr, row, i * tiles[i].shape[1], rows, WIDTH, tiles[i])
+
+
+@device_function
+def store_sums_of_rows(
+    ptr: tl.tensor, split: tl.tensor, WIDTH: tl.constexpr, tiles: "Tiles"
+) -> None:
+    for i in tl.static_range(len(tiles)):
+        store_column_sums(ptr, split, i * tiles[i].shape[1], WIDTH, tiles[i])
+
+
+@device_function
+def rows_in_fp32(tiles: "Tiles") -> "Tiles":
+    result = ()
+    for i in tl.static_range(len(tiles)):
+        result += (to_fp32(tiles[i]),)
+    return result
+
+
+@device_function
+def round_rows(tiles: "Tiles", DTYPE: tl.constexpr) -> "Tiles":
+    result = ()
+    for i in tl.static_range(len(tiles)):
+        result += (round_to(tiles[i], DTYPE),)
+    return result
+
+
+@device_function
+def add_rows(first: "Tiles", second: "Tiles") -> "Tiles":
+    result = ()
+    for i in tl.static_range(len(first)):
+        result += (first[i] + to_fp32(second[i]),)
+    return result
+
+
+@device_function
+def multiply_rows(first: "Tiles", second: "Tiles") -> "Tiles":
+    result = ()
+    for i in tl.static_range(len(first)):
+        result += (first[i] * to_fp32(second[i]),)
+    return result
+
+
+@device_function
+def affine(
+    tiles: "Tiles", weight_ptr: tl.tensor, bias_ptr: tl.tensor, WIDTH: tl.constexpr
+) -> "Tiles":
+    """tiles * weight + bias, with a vector along the width for each."""
+    TILE: tl.constexpr = tiles[0].shape[1]
+    result = ()
+    for i in tl.static_range(len(tiles)):
+        scaled = times_vector(tiles[i], weight_ptr, i * TILE, WIDTH)
+        result += (add_vector(scaled, bias_ptr, i * TILE, WIDTH),)
+    return result
+
+
+@device_function
+def dot_along_rows(tiles: "Tiles", other: "Tiles") -> tl.tensor:
+    """tiles @ other.T, which sums over the width."""
+    acc = dot(tiles[0], tl.trans(other[0]))
+    for i in tl.static_range(1, len(tiles)):
+        acc = dot(tiles[i], tl.trans(other[i]), acc)
+    return acc
+
+
+@device_function
+def dot_into_rows(tile: tl.tensor, other: "Tiles", acc: "Tiles") -> "Tiles":
+    """acc + tile @ other."""
+    result = ()
+    for i in tl.static_range(len(acc)):
+        result += (dot(tile, other[i], acc[i]),)
+    return result
+
+
+@device_function
+def _row_mean(tiles: "Tiles", WIDTH: tl.constexpr) -> tl.tensor:
+    total = tiles[0]
+    for i in tl.static_range(1, len(tiles)):
+        total += tiles[i]
+    return (tl.sum(total, 1) * (1 / WIDTH))[:, None]
+
+
+@device_function
+def _centred(tiles: "Tiles", WIDTH: tl.constexpr) -> "Tiles":
+    mean, result = _row_mean(tiles, WIDTH), ()
+    for i in tl.static_range(len(tiles)):
+        result += (zero_padding_columns(tiles[i] - mean, i * tiles[i].shape[1], WIDTH),)
+    return result
+
+
+@device_function
+def normalise(
+    x: "Tiles",
+    row: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
     NORM: tl.constexpr,
     EPS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The norm of x before its weight and bias, and each row's reciprocal standard deviation."""
-    x0 = to_fp32(load_tile(x_ptr, row, 0, rows, WIDTH, BLOCK_M, WIDTH0))
-    x1 = to_fp32(load_tile(x_ptr, row, WIDTH0, rows, WIDTH, BLOCK_M, WIDTH1))
-    # LayerNorm subtracts the mean twice: in a row that is nearly constant, the first one's rounding
-    # error would pass for signal. RMSNorm does not subtract it.
-    for _ in tl.static_range(2 if NORM == "layer" else 0):
-        mean = _row_mean(x0, x1, WIDTH)
-        x0 = tl.where(in_bounds(0, WIDTH, WIDTH0)[None, :], x0 - mean, 0.0)
-        x1 = tl.where(in_bounds(WIDTH0, WIDTH, WIDTH1)[None, :], x1 - mean, 0.0)
-    rstd = tl.rsqrt(_row_mean(x0 * x0, x1 * x1, WIDTH) + EPS)
+) -> tuple["Tiles", tl.tensor]:
+    """The norm before its weight and bias, and each row's reciprocal standard deviation."""
+    x = rows_in_fp32(x)
+    if NORM == "layer":
+        x = _centred(x, WIDTH)
+        # The mean's rounding error. In a row that is nearly constant, it would pass for signal.
+        offset = _row_mean(x, WIDTH)
+        variance = tl.abs(_row_mean(multiply_rows(x, x), WIDTH) - offset * offset)
+    else:
+        variance = _row_mean(multiply_rows(x, x), WIDTH)
+    rstd = tl.rsqrt(variance + EPS)
     if EPS == 0:  # padding rows have no variance
         rstd = zero_padding_rows(rstd, row, rows)
-    return x0 * rstd, x1 * rstd, rstd
+    normalised = ()
+    for i in tl.static_range(len(x)):
+        normalised += (x[i] * rstd - offset * rstd if NORM == "layer" else x[i] * rstd,)
+    return normalised, rstd
 
 
 @device_function
-def store_fc1_input(
-    x_ptr: tl.tensor,
-    norm_weight_ptr: tl.tensor,
-    norm_bias_ptr: tl.tensor,
-    input_ptr: tl.tensor,
+def norm_weight_backward(
+    dinput: "Tiles", norm_weight_ptr: tl.tensor, WIDTH: tl.constexpr, NORM: tl.constexpr
+) -> "Tiles":
+    """g = dinput * weight, minus its mean for LayerNorm. `dinput` is the gradient of fc1's input."""
+    g = affine(dinput, norm_weight_ptr, None, WIDTH)
+    if NORM == "layer":
+        g = _centred(g, WIDTH)
+    return g
+
+
+@device_function
+def store_dx(
+    g: "Tiles",
+    n: "Tiles",
+    rstd: tl.tensor,
+    dy_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
     row: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
-    WIDTH0: tl.constexpr,
-    WIDTH1: tl.constexpr,
     NORM: tl.constexpr,
-    EPS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    STRIDE: tl.constexpr = None,
+    RESIDUAL: tl.constexpr,
 ) -> None:
-    """Writes rows of x after the norm, in the matmuls' type."""
-    if NORM is None:
-        x0 = to_fp32(load_tile(x_ptr, row, 0, rows, WIDTH, BLOCK_M, WIDTH0))
-        x1 = to_fp32(load_tile(x_ptr, row, WIDTH0, rows, WIDTH, BLOCK_M, WIDTH1))
+    """dx = dy + rstd * (g - n * mean(g * n)), with g from `norm_weight_backward`."""
+    if NORM is not None:
+        along_n, projected = _row_mean(multiply_rows(g, n), WIDTH), ()
+        for i in tl.static_range(len(g)):
+            projected += (g[i] - n[i] * along_n,)
+        g = projected
+    for i in tl.static_range(len(g)):
+        col, dx = i * g[i].shape[1], g[i] * rstd
+        if RESIDUAL:
+            dx += to_fp32(
+                load_tile_repeating(dy_ptr, row, col, rows, WIDTH, *dx.shape, LAST_USE=True)
+            )
+        store_tile(dx_ptr, row, col, rows, WIDTH, dx)
+
+
+@device_function
+def load_keep(
+    keep_ptr: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    per_sample: tl.tensor,
+    BLOCK_M: tl.constexpr,
+) -> tl.tensor:
+    """Stochastic depth's factor for each row, as a column."""
+    if keep_ptr is None:
+        keep = 1.0
     else:
-        x0, x1, _ = _normalised_rows(x_ptr, row, rows, WIDTH, WIDTH0, WIDTH1, NORM, EPS, BLOCK_M)
-        x0 = add_vector(times_vector(x0, norm_weight_ptr, 0, WIDTH), norm_bias_ptr, 0, WIDTH)
-        x1 = times_vector(x1, norm_weight_ptr, WIDTH0, WIDTH)
-        x1 = add_vector(x1, norm_bias_ptr, WIDTH0, WIDTH)
-    store_tile(input_ptr, row, 0, rows, WIDTH, x0, STRIDE)
-    store_tile(input_ptr, row, WIDTH0, rows, WIDTH, x1, STRIDE)
+        # In the type of `rows`, which has 32 bits unless it needs 64. Division is costly.
+        INDEX: tl.constexpr = tl.uint32 if rows.dtype == tl.int32 else tl.uint64
+        sample = (tl.cast(row, INDEX) + tl.arange(0, BLOCK_M).to(INDEX)) // per_sample.to(INDEX)
+        keep = to_fp32(tl.load(keep_ptr + sample, in_bounds(row, rows, BLOCK_M), 0.0))[:, None]
+    return keep
 
 
 @device_function
 def times_keep(
-    tile: tl.tensor, keep_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, per_sample: tl.tensor
-) -> tl.tensor:
-    if keep_ptr is not None:
-        # One 64-bit division for the tile. Those for its rows have 32 bits.
-        offsets = ((row % per_sample).to(tl.int32) + tl.arange(0, tile.shape[0])) // per_sample
-        mask = in_bounds(row, rows, tile.shape[0])
-        keep = tl.load(keep_ptr + row // per_sample + offsets, mask, 0.0)
-        tile = to_fp32(tile) * to_fp32(keep)[:, None]
-    return tile
+    tiles: "Tiles", keep_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, per_sample: tl.tensor
+) -> "Tiles":
+    keep, result = load_keep(keep_ptr, row, rows, per_sample, tiles[0].shape[0]), ()
+    for i in tl.static_range(len(tiles)):
+        result += (to_fp32(tiles[i]) * keep,)
+    return result
 
 
 @device_function
 def store_output(
     branch: tl.tensor,
+    keep: tl.tensor,
     b2_ptr: tl.tensor,
     scale_ptr: tl.tensor,
-    keep_ptr: tl.tensor,
     x_ptr: tl.tensor,
     y_ptr: tl.tensor,
     row: tl.tensor,
     col: tl.tensor,
     rows: tl.tensor,
-    per_sample: tl.tensor,
     OUT_WIDTH: tl.constexpr,
     RESIDUAL: tl.constexpr,
 ) -> None:
     """Writes a tile of y, given that tile of h @ w2.T."""
     y = add_vector(branch, b2_ptr, col, OUT_WIDTH)
     if RESIDUAL:
-        y = times_keep(times_vector(y, scale_ptr, col, OUT_WIDTH), keep_ptr, row, rows, per_sample)
-        y += to_fp32(load_tile(x_ptr, row, col, rows, OUT_WIDTH, y.shape[0], y.shape[1]))
+        x = load_tile_repeating(x_ptr, row, col, rows, OUT_WIDTH, *y.shape, LAST_USE=True)
+        y = times_vector(y, scale_ptr, col, OUT_WIDTH) * keep + to_fp32(x)
     store_tile(y_ptr, row, col, rows, OUT_WIDTH, y)
-
-
-@device_function
-def load_branch_gradients(
-    dy_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
-    keep_ptr: tl.tensor,
-    row: tl.tensor,
-    col: tl.tensor,
-    rows: tl.tensor,
-    per_sample: tl.tensor,
-    OUT_WIDTH: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> "Pair":
-    """keep * dy, from which dw2 and db2 follow, and scale * keep * dy, from which dh does."""
-    kept = load_tile(dy_ptr, row, col, rows, OUT_WIDTH, BLOCK_M, BLOCK_N)
-    kept = times_keep(kept, keep_ptr, row, rows, per_sample)
-    scaled = kept
-    if scale_ptr is not None:
-        scaled = times_vector(to_fp32(kept), scale_ptr, col, OUT_WIDTH)
-    return kept, scaled
-
-
-@device_function
-def input_backward(
-    dinput_ptr: tl.tensor,
-    x_ptr: tl.tensor,
-    norm_weight_ptr: tl.tensor,
-    dy_ptr: tl.tensor,
-    dx_ptr: tl.tensor,
-    dweight_ptr: tl.tensor,
-    dbias_ptr: tl.tensor,
-    start: tl.tensor,
-    rows: tl.tensor,
-    step: tl.tensor,
-    WIDTH: tl.constexpr,
-    WIDTH0: tl.constexpr,
-    WIDTH1: tl.constexpr,
-    NORM: tl.constexpr,
-    EPS: tl.constexpr,
-    RESIDUAL: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-) -> None:
-    """The backward pass of the norm and the residual, from the gradient d of fc1's input.
-
-    With g = d * weight and n the normalised rows, dx = dy + rstd * (g - mean(g) - n * mean(g * n)).
-    RMSNorm has no mean(g).
-    """
-    dweight0, dweight1 = zeros(BLOCK_M, WIDTH0), zeros(BLOCK_M, WIDTH1)
-    dbias0, dbias1 = dweight0, dweight1
-    for row in tl.range(start, rows, step, num_stages=1):
-        d0 = to_fp32(load_tile(dinput_ptr, row, 0, rows, WIDTH, BLOCK_M, WIDTH0))
-        d1 = to_fp32(load_tile(dinput_ptr, row, WIDTH0, rows, WIDTH, BLOCK_M, WIDTH1))
-        if RESIDUAL:
-            dy0 = to_fp32(load_tile(dy_ptr, row, 0, rows, WIDTH, BLOCK_M, WIDTH0))
-            dy1 = to_fp32(load_tile(dy_ptr, row, WIDTH0, rows, WIDTH, BLOCK_M, WIDTH1))
-        if NORM is None:
-            dx0, dx1 = d0, d1
-        else:
-            n0, n1, rstd = _normalised_rows(
-                x_ptr, row, rows, WIDTH, WIDTH0, WIDTH1, NORM, EPS, BLOCK_M
-            )
-            g0 = times_vector(d0, norm_weight_ptr, 0, WIDTH)
-            g1 = times_vector(d1, norm_weight_ptr, WIDTH0, WIDTH)
-            mean = _row_mean(g0, g1, WIDTH) if NORM == "layer" else 0.0
-            slope = _row_mean(g0 * n0, g1 * n1, WIDTH)
-            dx0, dx1 = (g0 - mean - n0 * slope) * rstd, (g1 - mean - n1 * slope) * rstd
-            dweight0, dweight1 = dweight0 + d0 * n0, dweight1 + d1 * n1
-            dbias0, dbias1 = dbias0 + d0, dbias1 + d1
-        if RESIDUAL:
-            dx0, dx1 = dy0 + dx0, dy1 + dx1
-        store_tile(dx_ptr, row, 0, rows, WIDTH, dx0)
-        store_tile(dx_ptr, row, WIDTH0, rows, WIDTH, dx1)
-    store_column_sums(dweight_ptr, tl.program_id(0), 0, WIDTH, dweight0)
-    store_column_sums(dweight_ptr, tl.program_id(0), WIDTH0, WIDTH, dweight1)
-    store_column_sums(dbias_ptr, tl.program_id(0), 0, WIDTH, dbias0)
-    store_column_sums(dbias_ptr, tl.program_id(0), WIDTH0, WIDTH, dbias1)

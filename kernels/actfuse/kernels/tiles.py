@@ -17,7 +17,7 @@ Pair = tuple[tl.tensor, tl.tensor]
 
 @device_function
 def to_fp32(x: tl.tensor) -> tl.tensor:
-    if EMULATE_BF16 and x.dtype == tl.bfloat16:
+    if x.dtype == tl.bfloat16:  # one instruction, where the cast takes two for every other element
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return x.to(tl.float32)
 
@@ -92,6 +92,33 @@ def load_tile(
 ) -> tl.tensor:
     ptrs, mask = _pointers_and_mask(ptr, row, col, rows, COLS, BLOCK_M, BLOCK_N, STRIDE)
     return tl.load(ptrs, mask, 0.0)
+
+
+@device_function
+def load_tile_repeating(
+    ptr: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    rows: tl.tensor,
+    COLS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    LAST_USE: tl.constexpr = False,
+) -> tl.tensor:
+    """As `load_tile`, but rows past the end repeat the last one, which saves filling in zeros.
+
+    Set LAST_USE to load a tile for the second time. Otherwise the compiler would merge the two
+    loads, and hold the tile in registers between them.
+    """
+    m = tl.minimum(tl.arange(0, BLOCK_M), tl.minimum(rows - row, BLOCK_M).to(tl.int32) - 1)
+    n = tl.arange(0, BLOCK_N)[None, :]
+    ptrs = ptr + row * COLS + (m[:, None] * COLS + n) + col
+    POLICY: tl.constexpr = "evict_first" if LAST_USE else ""
+    if tl.constexpr(COLS) % BLOCK_N == 0:
+        tile = tl.load(ptrs, eviction_policy=POLICY)
+    else:
+        tile = tl.load(ptrs, n + col < COLS, 0.0, eviction_policy=POLICY)
+    return tile
 
 
 @device_function

@@ -3,33 +3,62 @@
 The gradients of the weights, which are sums over all rows, are in `weight_grads`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from actfuse.kernels.config import TileConfig, cdiv, constants
-from actfuse.kernels.hidden import hidden_backward, load_param, store_z
-from actfuse.kernels.launch import launch
+from actfuse.kernels.hidden import (
+    allocate_param_sums,
+    hidden_backward,
+    load_param,
+    store_param_sums,
+    store_z,
+)
+from actfuse.kernels.launch import device_function, launch
+from actfuse.kernels.normalised import allocate_normalised, rstd_pointer, store_normalised
 from actfuse.kernels.partial_sums import PartialSums
 from actfuse.kernels.rows import (
-    input_backward,
-    load_branch_gradients,
+    Tiles,
+    affine,
+    dot_along_rows,
+    load_rows_repeating,
+    norm_weight_backward,
+    normalise,
+    round_rows,
+    rows_in_fp32,
     rows_per_sample,
-    store_fc1_input,
+    store_dx,
+    store_rows,
+    times_keep,
+    zero_rows,
 )
 from actfuse.kernels.tiles import (
-    dot,
     load_tile,
-    store_column_sums,
+    round_to,
     store_tile,
     to_fp32,
     zero_padding_rows,
-    zeros,
 )
-from actfuse.kernels.whole_forward import accumulate, band_rows, fc1_tile, needs_preparing
+from actfuse.kernels.whole_forward import fc1_tile, load_w2_columns, sum_over_hidden
 from actfuse.spec import Spec, Tensors
+
+
+@device_function
+def _leave_matmul_layout(tiles: "Tiles", DTYPE: tl.constexpr) -> "Tiles":
+    """Lets the tiles take the layout of those that they meet next.
+
+    Triton would instead convert all of those to the tensor cores' layout, and the result back. A
+    sum over an axis of one element stops that. In bf16, which has fp32's range and to which eager
+    rounds this gradient too, the one conversion that remains moves half the bytes.
+    """
+    result = ()
+    for i in tl.static_range(len(tiles)):
+        tile = tl.sum(tl.reshape(tiles[i], (tiles[i].shape[0], tiles[i].shape[1], 1)), 2)
+        result += (to_fp32(round_to(tile, DTYPE)) if tl.bfloat16 == DTYPE else tile,)
+    return result
 
 
 @triton.jit(do_not_specialize=["rows", "per_sample"])
@@ -46,138 +75,126 @@ def whole_backward_kernel(
     scale_ptr: tl.tensor,
     keep_ptr: tl.tensor,
     dy_ptr: tl.tensor,
-    dx_ptr: tl.tensor,
     input_ptr: tl.tensor,
     kept_ptr: tl.tensor,
-    scaled_ptr: tl.tensor,
     h_ptr: tl.tensor,
     dz_ptr: tl.tensor,
-    dinput_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
     dparam_ptr: tl.tensor,
-    db2_ptr: tl.tensor,
-    dnorm_weight_ptr: tl.tensor,
-    dnorm_bias_ptr: tl.tensor,
     rows: tl.tensor,
     per_sample: tl.tensor,
     WIDTH: tl.constexpr,
-    WIDTH0: tl.constexpr,
-    WIDTH1: tl.constexpr,
+    TILE: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    OUT_TILE: tl.constexpr,
+    HIDDEN: tl.constexpr,
     NORM: tl.constexpr,
     EPS: tl.constexpr,
     RESIDUAL: tl.constexpr,
-    OUT_WIDTH: tl.constexpr,
-    OUT0: tl.constexpr,
-    OUT1: tl.constexpr,
-    HIDDEN: tl.constexpr,
     ACT: tl.constexpr,
-    PIECEWISE: tl.constexpr,
     PRECISE: tl.constexpr,
+    PIECEWISE: tl.constexpr,
     PER_UNIT: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    BAND: tl.constexpr,
-    PREPARE: tl.constexpr,
 ) -> None:
-    """The norm and the residual go BAND rows at a time, before and after the matmuls. Their
-    results pass through this program's own rows of temporary buffers, which stay in L2."""
+    """`input_ptr` is x in the matmuls' type, or with a norm the normalised input. The kernel writes
+    it, unless `x_ptr` is None because forward kept it."""
+    DTYPE: tl.constexpr = w1_ptr.dtype.element_ty
     split = tl.program_id(0)
     row = split.to(tl.int64) * BLOCK_M
-    rows = tl.minimum(rows, row + BLOCK_M)
-    if PREPARE:
-        sum0, sum1 = zeros(BAND, OUT0), zeros(BAND, OUT1)
-        # Addresses hoisted out of these loops would hold registers that the matmuls need.
-        for band in tl.range(row, rows, BAND, num_stages=1, disable_licm=True):
-            kept0, scaled0 = load_branch_gradients(
-                dy_ptr, scale_ptr, keep_ptr, band, 0, rows, per_sample, OUT_WIDTH, BAND, OUT0
-            )
-            kept1, scaled1 = load_branch_gradients(
-                dy_ptr, scale_ptr, keep_ptr, band, OUT0, rows, per_sample, OUT_WIDTH, BAND, OUT1
-            )
-            store_fc1_input(
-                x_ptr, norm_weight_ptr, norm_bias_ptr, input_ptr, band, rows,
-                WIDTH, WIDTH0, WIDTH1, NORM, EPS, BAND,
-            )  # fmt: skip
-            store_tile(kept_ptr, band, 0, rows, OUT_WIDTH, kept0)
-            store_tile(kept_ptr, band, OUT0, rows, OUT_WIDTH, kept1)
-            if scale_ptr is not None:
-                store_tile(scaled_ptr, band, 0, rows, OUT_WIDTH, scaled0)
-                store_tile(scaled_ptr, band, OUT0, rows, OUT_WIDTH, scaled1)
-            sum0, sum1 = sum0 + to_fp32(kept0), sum1 + to_fp32(kept1)
-        store_column_sums(db2_ptr, split, 0, OUT_WIDTH, sum0)
-        store_column_sums(db2_ptr, split, OUT0, OUT_WIDTH, sum1)
-        tl.debug_barrier()
+    if x_ptr is None:
+        x = load_rows_repeating(input_ptr, row, rows, WIDTH, BLOCK_M, TILE)
+    else:
+        x = load_rows_repeating(x_ptr, row, rows, WIDTH, BLOCK_M, TILE)
+        if NORM is not None:
+            x, rstd = normalise(x, row, rows, WIDTH, NORM, EPS)
+            store_normalised(input_ptr, row, rows, WIDTH, x, rstd)
+        else:
+            store_rows(input_ptr, row, rows, WIDTH, x)
+    if NORM is not None:
+        x = affine(rows_in_fp32(x), norm_weight_ptr, norm_bias_ptr, WIDTH)
+    x = round_rows(x, DTYPE)
 
-    x0 = load_tile(input_ptr, row, 0, rows, WIDTH, BLOCK_M, WIDTH0)
-    x1 = load_tile(input_ptr, row, WIDTH0, rows, WIDTH, BLOCK_M, WIDTH1)
-    dy0 = load_tile(scaled_ptr, row, 0, rows, OUT_WIDTH, BLOCK_M, OUT0)
-    dy1 = load_tile(scaled_ptr, row, OUT0, rows, OUT_WIDTH, BLOCK_M, OUT1)
-    if not PREPARE:
-        store_column_sums(db2_ptr, split, 0, OUT_WIDTH, to_fp32(dy0))
-        store_column_sums(db2_ptr, split, OUT0, OUT_WIDTH, to_fp32(dy1))
-    d0, d1 = zeros(BLOCK_M, WIDTH0), zeros(BLOCK_M, WIDTH1)
+    dy = load_rows_repeating(dy_ptr, row, rows, OUT_WIDTH, BLOCK_M, OUT_TILE)
+    kept = times_keep(dy, keep_ptr, row, rows, per_sample)
+    store_rows(kept_ptr, row, rows, OUT_WIDTH, kept)
+    dbranch = round_rows(affine(kept, scale_ptr, None, OUT_WIDTH), DTYPE)
+
+    dinput = zero_rows(BLOCK_M, WIDTH, TILE)
+    # Addresses hoisted out of this loop would hold registers that the matmuls need.
     for col in tl.range(0, HIDDEN, BLOCK_N, disable_licm=True):
-        z, w0, w1 = fc1_tile(x0, x1, w1_ptr, b1_ptr, col, WIDTH, HIDDEN, BLOCK_N)
+        z, w1 = fc1_tile(x, w1_ptr, b1_ptr, col, WIDTH, HIDDEN, BLOCK_N)
         up = z
         if GATED:
-            up, w_up0, w_up1 = fc1_tile(x0, x1, w_up_ptr, b_up_ptr, col, WIDTH, HIDDEN, BLOCK_N)
-        dh = dot(dy0, load_tile(w2_ptr, 0, col, OUT_WIDTH, HIDDEN, OUT0, BLOCK_N))
-        dh = dot(dy1, load_tile(w2_ptr, OUT0, col, OUT_WIDTH, HIDDEN, OUT1, BLOCK_N), dh)
+            up, w_up = fc1_tile(x, w_up_ptr, b_up_ptr, col, WIDTH, HIDDEN, BLOCK_N)
+        w2 = load_w2_columns(w2_ptr, col, OUT_WIDTH, HIDDEN, OUT_TILE, BLOCK_N)
+        dh = dot_along_rows(dbranch, w2)
         a = load_param(param_ptr, col, HIDDEN, BLOCK_N, PER_UNIT)
         h, dz, dup, da = hidden_backward(z, up, a, dh, ACT, PRECISE, PIECEWISE, GATED)
         store_tile(h_ptr, row, col, rows, HIDDEN, h)
         store_z(dz_ptr, row, col, rows, HIDDEN, dz, dup, GATED)
         if dparam_ptr is not None:
-            store_column_sums(dparam_ptr, split, col, HIDDEN, zero_padding_rows(da, row, rows))
-        d0, d1 = accumulate(dz, w0, w1, d0, d1, col, HIDDEN)
+            da = zero_padding_rows(da, row, rows)
+            store_param_sums(dparam_ptr, da, split, col, HIDDEN, PER_UNIT)
+        dinput = sum_over_hidden(dz, w1, dinput, col, HIDDEN)
         if GATED:
-            d0, d1 = accumulate(dup, w_up0, w_up1, d0, d1, col, HIDDEN)
-    store_tile(dinput_ptr, row, 0, rows, WIDTH, d0)
-    store_tile(dinput_ptr, row, WIDTH0, rows, WIDTH, d1)
+            dinput = sum_over_hidden(dup, w_up, dinput, col, HIDDEN)
 
-    if (NORM is not None or RESIDUAL) and dinput_ptr is not None:
-        tl.debug_barrier()
-        input_backward(
-            dinput_ptr, x_ptr, norm_weight_ptr, dy_ptr, dx_ptr, dnorm_weight_ptr, dnorm_bias_ptr,
-            row, rows, BAND, WIDTH, WIDTH0, WIDTH1, NORM, EPS, RESIDUAL, BAND,
-        )  # fmt: skip
+    g = norm_weight_backward(dinput, norm_weight_ptr, WIDTH, NORM)
+    n, rstd = g, 1.0
+    if NORM is not None and dx_ptr is not None:
+        g = _leave_matmul_layout(g, DTYPE)
+        if x_ptr is not None:
+            tl.debug_barrier()  # other threads of this program wrote what is loaded next
+        n = rows_in_fp32(
+            load_rows_repeating(input_ptr, row, rows, WIDTH, BLOCK_M, TILE, LAST_USE=True)
+        )
+        rstd = load_tile(rstd_pointer(input_ptr, rows, WIDTH), row, 0, rows, 1, BLOCK_M, 1)
+    store_dx(g, n, rstd, dy_ptr, dx_ptr, row, rows, WIDTH, NORM, RESIDUAL)
 
 
 class Intermediates(NamedTuple):
     """What `weight_grads` multiplies, in the matmuls' type."""
 
-    fc1_input: Tensor
+    x: Tensor  # with a norm, the normalised input
     dy: Tensor  # times keep
-    h: Tensor | None  # None if it is to be recomputed
-    dz: Tensor | None
+    h: Tensor
+    dz: Tensor
 
 
 def backward(
     dy: Tensor,
+    normalised: Tensor | None,
     tensors: Tensors,
     spec: Spec,
     sums: PartialSums,
     config: TileConfig,
-    *,
-    store_hidden: bool,
-) -> Intermediates:
-    """Fills dx, and sums the gradients of the activation's parameter, b2 and the norm."""
-    rows, grads = dy.shape[0], sums.grads
+) -> Intermediates | None:
+    """Fills dx, and sums the gradient of the activation's parameter.
 
-    def temporary(cols: int) -> Tensor:
-        return dy.new_empty((rows, cols), dtype=spec.dtype)
+    It needs x or `normalised`. It returns None if the weights are frozen.
+    """
+    rows, trains_weights = dy.numel() // spec.out_width, sums.grads.w1 is not None
 
-    prepare = needs_preparing(spec)
-    fc1_input = temporary(spec.width) if prepare else tensors.x
-    kept = temporary(spec.out_width) if prepare else dy
-    h, dz = (temporary(spec.hidden), temporary(spec.z_width)) if store_hidden else (None, None)
-    is_dx = not (spec.norm or spec.residual) or not grads.any_before_fc1
+    def temporary(cols: int) -> Any:
+        return dy.new_empty((rows, cols), dtype=spec.dtype) if trains_weights else None
+
+    x: Any = tensors.x if normalised is None else None
+    fc1_input = normalised
+    if x is not None and spec.norm is not None:
+        fc1_input = allocate_normalised(dy, rows, spec)
+    elif x is not None and x.dtype != spec.dtype:
+        fc1_input = temporary(spec.width)
+    kept = temporary(spec.out_width) if tensors.keep is not None or dy.dtype != spec.dtype else None
+    h, dz = temporary(spec.hidden), temporary(spec.z_width)
     splits = cdiv(rows, config.block_m)
     launch(
         whole_backward_kernel,
         splits,
         constants(whole_backward_kernel, spec, config),
-        x_ptr=tensors.x,
+        x_ptr=x,
         w1_ptr=tensors.w1,
         b1_ptr=tensors.b1,
         w_up_ptr=tensors.w_up,
@@ -189,20 +206,15 @@ def backward(
         scale_ptr=tensors.scale,
         keep_ptr=tensors.keep,
         dy_ptr=dy,
-        dx_ptr=grads.x,
         input_ptr=fc1_input,
         kept_ptr=kept,
-        scaled_ptr=kept if tensors.scale is None else temporary(spec.out_width),
         h_ptr=h,
         dz_ptr=dz,
-        dinput_ptr=grads.x if is_dx else temporary(spec.width),
-        dparam_ptr=sums.allocate(splits, "param"),
-        db2_ptr=sums.allocate(splits, "b2"),
-        dnorm_weight_ptr=sums.allocate(splits, "norm_weight"),
-        dnorm_bias_ptr=sums.allocate(splits, "norm_bias"),
+        dx_ptr=sums.grads.x,
+        dparam_ptr=allocate_param_sums(sums, spec, splits, config.block_n),
         rows=rows,
         per_sample=rows_per_sample(tensors, rows),
-        BAND=band_rows(config, 4),
-        PREPARE=prepare,
     )
-    return Intermediates(fc1_input, kept, h, dz)
+    if not trains_weights:
+        return None
+    return Intermediates(x if fc1_input is None else fc1_input, dy if kept is None else kept, h, dz)

@@ -4,39 +4,56 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from actfuse import _private, reference
 from actfuse.dispatch.plans import Plan
-from actfuse.dispatch.saved import keeps_x
+from actfuse.dispatch.saved import Saved, keeps_x, kept_copies
+from actfuse.kernels.normalised import equivalent_x, split_normalised
 from actfuse.spec import Spec, Tensors
 
-# (dy, z, tensors, spec, plan, wanted) -> gradients
-Backward = Callable[[Tensor, Tensor | None, Tensors, Spec, Plan, Tensors], Tensors]
+# (dy, saved, tensors, the weights' copies, spec, plan, wanted) -> gradients
+Backward = Callable[[Tensor, Saved, Tensors, dict[str, Tensor], Spec, Plan, Tensors], Tensors]
 
 
 def save(
-    ctx: Any, tensors: Tensors, z: Tensor | None, spec: Spec, plan: Plan, wanted: Tensors
-) -> bool:
-    """Returns True if `z` is kept in the place of x. It must then be a differentiable output."""
-    drops_x = not keeps_x(spec, wanted, has_z=z is not None)
-    ctx.save_for_backward(z, *(tensors._replace(x=None) if drops_x else tensors))
+    ctx: Any,
+    tensors: Tensors,
+    copies: dict[str, Tensor],
+    saved: Saved,
+    spec: Spec,
+    plan: Plan,
+    wanted: Tensors,
+) -> Tensor | None:
+    """Returns the tensor that is kept in the place of x, if any. It must become a differentiable
+    output, because a second derivative reaches x through it."""
     ctx.spec, ctx.plan, ctx.wanted = spec, plan, wanted
+    stand_in = None
+    if not keeps_x(spec, wanted, saved):
+        ctx.leading, tensors = tensors.x.shape[:-1], tensors._replace(x=None)
+        stand_in = saved.normalised if saved.z is None else saved.z
+    if copies:
+        copies = kept_copies(copies, wanted)
+    ctx.copied = tuple(copies)
+    ctx.save_for_backward(*saved, *tensors, *copies.values())
     ctx.set_materialize_grads(False)
-    if drops_x:
-        ctx.leading = tensors.x.shape[:-1]
-    return drops_x and z is not None
+    return stand_in
 
 
-def gradients(ctx: Any, dy: Tensor | None, dz: Tensor | None, with_kernels: Backward) -> Tensors:
-    """`dz` is the gradient of the saved z, which only a second derivative has."""
-    if dy is None and dz is None:
+def gradients(
+    ctx: Any, dy: Tensor | None, dsaved: Tensor | None, with_kernels: Backward
+) -> Tensors:
+    """`dsaved` is the gradient of the tensor that `save` returned."""
+    if dy is None and dsaved is None:
         return Tensors()
-    z, *saved = ctx.saved_tensors
-    tensors = Tensors(*saved)
-    if dy is None or dz is not None or torch.is_grad_enabled() or _is_batched(dy):
-        return _reference_gradients(dy, dz, z, tensors, ctx)
-    return with_kernels(dy, z, tensors, ctx.spec, ctx.plan, ctx.wanted)
+    z, normalised, *rest = ctx.saved_tensors
+    count = len(Tensors._fields)
+    saved, tensors = Saved(z, normalised), Tensors(*rest[:count])
+    if dy is None or dsaved is not None or torch.is_grad_enabled() or _is_batched(dy):
+        return _reference_gradients(dy, dsaved, saved, tensors, ctx)
+    copies = dict(zip(ctx.copied, rest[count:], strict=True))
+    return with_kernels(dy, saved, tensors, copies, ctx.spec, ctx.plan, ctx.wanted)
 
 
 def _is_batched(dy: Tensor) -> bool:
@@ -44,30 +61,49 @@ def _is_batched(dy: Tensor) -> bool:
 
 
 def _reference_gradients(
-    dy: Tensor | None, dz: Tensor | None, z: Tensor | None, tensors: Tensors, ctx: Any
+    dy: Tensor | None, dsaved: Tensor | None, saved: Saved, tensors: Tensors, ctx: Any
 ) -> Tensors:
     """Gradients that can be differentiated again, or that come in a batch."""
-    given = dz if dy is None else dy
+    given = dsaved if dy is None else dy
     assert given is not None
     create_graph, spec = torch.is_grad_enabled(), ctx.spec
     with torch.enable_grad(), torch.autocast(given.device.type, enabled=False):
         # Through views, a tensor that was passed twice gets each gradient separately.
         tensors = Tensors(*[None if t is None else t.view_as(t) for t in tensors])
-        if tensors.x is None:
-            tensors, z_and_up, new_z = _replay_from_z(z, tensors, spec, ctx.leading, given.device)
+        if saved.normalised is not None:
+            tensors, replayed = _replay_from_normalised(
+                saved.normalised, tensors, spec, ctx.leading
+            )
+            z_and_up = reference.pre_activation(tensors, spec)
+        elif tensors.x is None:
+            tensors, z_and_up, replayed = _replay_from_z(
+                saved.z, tensors, spec, ctx.leading, given.device
+            )
         else:
-            z_and_up, new_z = reference.pre_activation(tensors, spec), None
+            z_and_up, replayed = reference.pre_activation(tensors, spec), None
         y = reference.output(z_and_up, tensors, spec)
-    pairs: list[Any] = [(out, grad) for out, grad in ((y, dy), (new_z, dz)) if grad is not None]
+    pairs: list[Any] = [pair for pair in ((y, dy), (replayed, dsaved)) if pair[1] is not None]
     names = [name for name, flag in zip(Tensors._fields, ctx.wanted, strict=True) if flag]
     grads = torch.autograd.grad(
-        [out for out, _ in pairs],
+        [output for output, _ in pairs],
         [getattr(tensors, name) for name in names],
         [grad for _, grad in pairs],
         create_graph=create_graph,
         materialize_grads=True,
     )
     return Tensors(**dict(zip(names, grads, strict=True)))
+
+
+def _replay_from_normalised(
+    normalised: Tensor, tensors: Tensors, spec: Spec, leading: tuple[int, ...]
+) -> tuple[Tensors, Tensor]:
+    """The tensors with an x that has the same norm, and `normalised` as a function of that x.
+
+    Both directions treat rstd as a constant, so together they pass a gradient on to x unchanged.
+    """
+    x = equivalent_x(normalised, spec).view(*leading, spec.width)
+    n = (x.view(-1, spec.width) * split_normalised(normalised, spec)[1]).to(spec.dtype).flatten()
+    return tensors._replace(x=x), F.pad(n, (0, normalised.numel() - n.numel()))
 
 
 def _replay_from_z(

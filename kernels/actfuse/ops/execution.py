@@ -9,40 +9,50 @@ from triton.runtime.errors import OutOfResources
 
 from actfuse.dispatch import passes, selection
 from actfuse.dispatch.plans import SIMPLE, Plan, Step
+from actfuse.dispatch.saved import Saved
+from actfuse.dispatch.weights import cast_weights
+from actfuse.kernels.normalised import allocate_normalised
 from actfuse.spec import Spec, Tensors
 
 Result = TypeVar("Result")
 
 
-def forward(tensors: Tensors, spec: Spec, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor | None]:
-    """y, and with `keep_z` the pre-activation as a matrix."""
+def forward(tensors: Tensors, spec: Spec, plan: Plan, save: Saved) -> tuple[Tensor, Saved]:
+    """y, and the tensors that `save` asks for."""
     x = tensors.x
     if x.numel() == 0:
-        return empty_outputs(x, spec, keep_z)
-    dense = _dense(tensors)
-    y, z = _run(lambda step: passes.forward(dense, spec, step, keep_z), plan.forward, plan, spec, x)
-    if x.dim() != 2:
-        y.resize_(*x.shape[:-1], spec.out_width)  # a view would refuse a later in-place op
-    return y, z
+        return empty_outputs(x, spec, save)
+    dense = _dense(tensors, plan.forward)
+    return _run(lambda step: passes.forward(dense, spec, step, save), plan.forward, plan, spec, x)
 
 
-def empty_outputs(x: Tensor, spec: Spec, keep_z: bool) -> tuple[Tensor, Tensor | None]:
-    y = x.new_empty((*x.shape[:-1], spec.out_width), dtype=spec.output_dtype)
-    z = x.new_empty((x.numel() // spec.width, spec.z_width), dtype=spec.dtype) if keep_z else None
-    return y, z
+def weight_copies(tensors: Tensors, spec: Spec) -> dict[str, Tensor]:
+    """`cast_weights`, on the weights' own device."""
+    if spec.dtypes.w1 in (None, spec.dtype) and spec.dtypes.w2 in (None, spec.dtype):
+        return {}
+    with torch.cuda.device_of(tensors.x):
+        return cast_weights(tensors, spec)
+
+
+def empty_outputs(x: Tensor, spec: Spec, save: Saved) -> tuple[Tensor, Saved]:
+    y, rows = (
+        x.new_empty((*x.shape[:-1], spec.out_width), dtype=spec.output_dtype),
+        x.numel() // spec.width,
+    )
+    z = x.new_empty((rows, spec.z_width), dtype=spec.dtype) if save.z else None
+    return y, Saved(z, allocate_normalised(x, rows, spec) if save.normalised else None)
 
 
 def backward(
-    dy: Tensor, z: Tensor | None, tensors: Tensors, spec: Spec, plan: Plan, wanted: Tensors
+    dy: Tensor, saved: Saved, tensors: Tensors, spec: Spec, plan: Plan, wanted: Tensors
 ) -> Tensors:
     """The gradient of each tensor for which `wanted` holds True."""
     grads = empty_gradients(dy, tensors, spec, wanted)
     if dy.numel() == 0:
         return Tensors(*[None if grad is None else grad.zero_() for grad in grads])
-    matrices = grads if grads.x is None or dy.dim() == 2 else grads._replace(x=_matrix(grads.x))
-    dy, z, dense = _matrix(dy), None if z is None else z.contiguous(), _dense(tensors)
+    dy, dense = _dense_rows(dy, plan.backward), _dense(tensors, plan.backward)
     _run(
-        lambda step: passes.backward(dy, z, dense, spec, step, matrices),
+        lambda step: passes.backward(dy, saved, dense, spec, step, grads),
         plan.backward,
         plan,
         spec,
@@ -52,19 +62,27 @@ def backward(
 
 
 def empty_gradients(dy: Tensor, tensors: Tensors, spec: Spec, wanted: Tensors) -> Tensors:
+    """In the types of the spec: `tensors` may hold copies of the weights, and may lack x."""
     dx = dy.new_empty((*dy.shape[:-1], spec.width), dtype=spec.dtypes.x) if wanted.x else None
-    others = zip(tensors[1:], wanted[1:], strict=True)
-    return Tensors(dx, *[t.new_empty(t.shape) if is_wanted else None for t, is_wanted in others])
+    others = [
+        torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+        if flag
+        else None
+        for tensor, dtype, flag in zip(tensors[1:], spec.dtypes[1:], wanted[1:], strict=True)
+    ]
+    return Tensors(dx, *others)
 
 
-def _matrix(tensor: Tensor) -> Tensor:
+def _dense_rows(tensor: Tensor, step: Step) -> Tensor:
+    """x or dy, contiguous. For the matmul kernels it must also start at a multiple of 16 bytes:
+    otherwise Triton compiles a variant with slow loads, which Triton 3.6's ptxas gets wrong."""
     tensor = tensor.contiguous()
-    return tensor if tensor.dim() == 2 else tensor.view(-1, tensor.shape[-1])
+    return tensor.clone() if step.configs and tensor.data_ptr() % 16 else tensor
 
 
-def _dense(tensors: Tensors) -> Tensors:
-    """x as a contiguous matrix, and each vector contiguous. The passes see to the weights."""
-    x = None if tensors.x is None else _matrix(tensors.x)
+def _dense(tensors: Tensors, step: Step) -> Tensors:
+    """x and each vector contiguous. The passes see to the weights."""
+    x = None if tensors.x is None else _dense_rows(tensors.x, step)
     return Tensors(x, *[t if t is None or t.dim() == 2 else t.contiguous() for t in tensors[1:]])
 
 

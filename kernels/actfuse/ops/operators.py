@@ -5,7 +5,7 @@ take the activation and the plan as text, so that a graph holds both. Going thro
 takes longer than a small layer does, so ordinary calls take `Direct` instead.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,10 @@ from actfuse import _private, arguments
 from actfuse.activations import get_activation
 from actfuse.dispatch import selection
 from actfuse.dispatch.plans import Plan
+from actfuse.dispatch.saved import NOTHING, Saved, needs_dh, needs_dinput
+from actfuse.dispatch.weights import cast_weights
 from actfuse.ops import autograd, execution
-from actfuse.spec import Spec, Tensors
+from actfuse.spec import WEIGHTS, Spec, Tensors
 
 PLAIN_TYPES = frozenset((Tensor, nn.Parameter, type(None)))
 
@@ -30,7 +32,9 @@ _SETTINGS = {
     "residual": "bool?",
 }
 _TYPES = dict.fromkeys(Tensors._fields, "Tensor?") | _SETTINGS
-_TYPES |= {"x": "Tensor", "plan": "str", "training": "bool"}
+_TYPES |= {f"{name}_copy": "Tensor?" for name in WEIGHTS}  # in the matmuls' type
+_TYPES |= {"x": "Tensor", "plan": "str"}
+_TYPES |= {"training": "bool", "save_normalised": "bool?"}  # the fields of `Saved`
 # Exported programs store calls of `forward`. The arguments of version 0.1.0 keep their order, and
 # any other comes after them, with None as its default.
 _FIRST = (
@@ -42,91 +46,123 @@ _SCHEMA = ", ".join(f"{_TYPES[name]} {name}{'=None' * (name not in _FIRST)}" for
 
 _library = torch.library.Library("actfuse", "DEF")
 _library.define(f"forward({_SCHEMA}) -> (Tensor, Tensor)")
-_library.define(f"backward(Tensor dy, Tensor? z, bool[] wanted, {_SCHEMA}) -> Tensor[]")
+_library.define(
+    f"backward(Tensor dy, Tensor? z, Tensor? normalised, bool[] wanted, {_SCHEMA}) -> Tensor[]"
+)
 forward_op = torch.ops.actfuse.forward.default
 backward_op = torch.ops.actfuse.backward.default
 
 
-def _pack(tensors: Tensors, spec: Spec, plan: str, keep_z: bool) -> list[Any]:
-    values = dict(zip(Tensors._fields, tensors))  # noqa: B905 (Dynamo in torch 2.11)
+class _Call(NamedTuple):
+    """The arguments of an operator."""
+
+    tensors: Tensors
+    copies: dict[str, Tensor]
+    settings: dict[str, Any]  # for `arguments.describe`
+    plan: Plan
+    save: Saved
+
+    @property
+    def spec(self) -> Spec:
+        return arguments.describe(self.tensors, **self.settings)
+
+
+def _pack(
+    tensors: Tensors, copies: dict[str, Tensor], spec: Spec, plan: str, save: Saved
+) -> list[Any]:
+    values = {name: getattr(tensors, name) for name in Tensors._fields}
+    values.update({f"{name}_copy": copies.get(name) for name in WEIGHTS})
     values.update({name: getattr(spec, name) for name in _SETTINGS})
-    values.update(act=spec.act.name, plan=plan, training=keep_z)
+    values.update(
+        act=spec.act.name, plan=plan, training=bool(save.z), save_normalised=save.normalised
+    )
     return [values[name] for name in _ARGUMENTS]
 
 
-def _unpack(args: tuple[Any, ...]) -> tuple[Tensors, dict[str, Any], Plan, bool]:
-    """The tensors, the settings for `arguments.describe`, the plan, and whether z is kept."""
+def _unpack(args: tuple[Any, ...]) -> _Call:
     values: dict[str, Any] = dict.fromkeys(_ARGUMENTS) | dict(zip(_ARGUMENTS, args, strict=False))
     if values["residual"] is None:  # version 0.1.0, where an eps meant LayerNorm and a residual
         normed = values["eps"] is not None
         values.update(norm="layer" if normed else None, residual=normed, eps=values["eps"] or 0.0)
-    settings = {name: values[name] for name in _SETTINGS} | {"act": get_activation(values["act"])}
-    tensors, plan = Tensors(*[values[name] for name in Tensors._fields]), Plan.parse(values["plan"])
-    keep_z = values["training"] and tensors.w1 is not None and plan.forward.makes_z
-    return tensors, settings, plan, keep_z
+    plan = Plan.parse(values["plan"])
+    save_z = values["training"] and values["w1"] is not None and plan.forward.makes_z
+    return _Call(
+        tensors=Tensors(*[values[name] for name in Tensors._fields]),
+        copies={w: values[f"{w}_copy"] for w in WEIGHTS if values[f"{w}_copy"] is not None},
+        settings={name: values[name] for name in _SETTINGS}
+        | {"act": get_activation(values["act"])},
+        plan=plan,
+        save=Saved(save_z, values["save_normalised"]),
+    )
 
 
-def _as_outputs(y: Tensor, z: Tensor | None, spec: Spec) -> tuple[Tensor, Tensor]:
-    """An operator cannot return None, so a z that is not kept has no rows."""
-    return y, y.new_empty((0, spec.z_width), dtype=spec.dtype) if z is None else z
+def _as_outputs(y: Tensor, saved: Saved, spec: Spec) -> tuple[Tensor, Tensor]:
+    """At most one tensor is saved. An operator cannot return None, so none is an empty one."""
+    tensor = saved.normalised if saved.z is None else saved.z
+    return y, y.new_empty((0, spec.z_width), dtype=spec.dtype) if tensor is None else tensor
 
 
 def _forward(*args: Any) -> tuple[Tensor, Tensor]:
-    tensors, settings, plan, keep_z = _unpack(args)
+    tensors, copies, settings, plan, save = _unpack(args)
     spec = arguments.checked_spec(tensors, True, **settings)
     plan = selection.runnable(plan, spec, tensors.x.device, tensors.x.numel() // spec.width)
-    return _as_outputs(*execution.forward(tensors, spec, plan, keep_z), spec)
+    return _as_outputs(*execution.forward(tensors._replace(**copies), spec, plan, save), spec)
 
 
 def _fake_forward(*args: Any) -> tuple[Tensor, Tensor]:
-    tensors, settings, _, keep_z = _unpack(args)
-    spec = arguments.describe(tensors, **settings)
-    return _as_outputs(*execution.empty_outputs(tensors.x, spec, keep_z), spec)
+    call = _unpack(args)
+    return _as_outputs(*execution.empty_outputs(call.tensors.x, call.spec, call.save), call.spec)
 
 
-def _backward(dy: Tensor, z: Tensor | None, wanted: list[bool], *args: Any) -> list[Tensor]:
-    tensors, settings, plan, _ = _unpack(args)
-    spec = arguments.describe(tensors, **settings)
-    plan = selection.runnable(plan, spec, dy.device, dy.numel() // spec.out_width)
-    if tensors.x.numel() == 0:  # see `_backward_as_operator`
+def _backward(dy: Tensor, z: Any, normalised: Any, wanted: list[bool], *args: Any) -> list[Tensor]:
+    call = _unpack(args)
+    spec, tensors = call.spec, call.tensors._replace(**call.copies)
+    plan = selection.runnable(call.plan, spec, dy.device, dy.numel() // spec.out_width)
+    if tensors.x.numel() == 0:  # see `_backward_with_kernels`
         tensors = tensors._replace(x=None)
-    grads = execution.backward(dy, z, tensors, spec, plan, Tensors(*wanted))
+    saved = Saved(None if z is None else z.contiguous(), normalised)
+    grads = execution.backward(dy, saved, tensors, spec, plan, Tensors(*wanted))
     return [grad for grad in grads if grad is not None]
 
 
-def _fake_backward(dy: Tensor, z: Tensor | None, wanted: list[bool], *args: Any) -> list[Tensor]:
-    tensors, settings, _, _ = _unpack(args)
-    spec = arguments.describe(tensors, **settings)
-    grads = execution.empty_gradients(dy, tensors, spec, Tensors(*wanted))
+def _fake_backward(
+    dy: Tensor, z: Any, normalised: Any, wanted: list[bool], *args: Any
+) -> list[Tensor]:
+    call = _unpack(args)
+    grads = execution.empty_gradients(dy, call.tensors, call.spec, Tensors(*wanted))
     return [grad for grad in grads if grad is not None]
 
 
-def _backward_as_operator(
-    dy: Tensor, z: Tensor | None, tensors: Tensors, spec: Spec, plan: Plan, wanted: Tensors
+def _backward_with_kernels(
+    dy: Tensor,
+    saved: Saved,
+    tensors: Tensors,
+    copies: dict[str, Tensor],
+    spec: Spec,
+    plan: Plan,
+    wanted: Tensors,
 ) -> Tensors:
+    # The dispatcher also gives memory to a gradient of zeros that has none.
+    if not (is_watched(dy) or type(dy) is not Tensor or _private.is_zero_tensor(dy)):
+        tensors = tensors._replace(**copies) if copies else tensors
+        return execution.backward(dy, saved, tensors, spec, plan, wanted)
     if tensors.x is None:  # it was not kept. One without rows still gives its width and its type
         tensors = tensors._replace(x=dy.new_empty((0, spec.width), dtype=spec.dtypes.x))
-    grads = iter(backward_op(dy, z, list(wanted), *_pack(tensors, spec, str(plan), False)))
+    args = _pack(tensors, copies, spec, str(plan), NOTHING)
+    grads = iter(backward_op(dy, *saved, list(wanted), *args))
     return Tensors(*[next(grads) if flag else None for flag in wanted])
 
 
-def _backward_with_kernels(dy: Tensor, *rest: Any) -> Tensors:
-    # The dispatcher also gives memory to a gradient of zeros that has none.
-    if is_watched(dy) or type(dy) is not Tensor or _private.is_zero_tensor(dy):
-        return _backward_as_operator(dy, *rest)
-    return execution.backward(dy, *rest)
-
-
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    tensors, settings, plan, keep_z = _unpack(inputs)
-    wanted = Tensors(*[tensor is not None and tensor.requires_grad for tensor in tensors])
-    spec, z = arguments.describe(tensors, **settings), output[1]
-    if not autograd.save(ctx, tensors, z if keep_z else None, spec, plan, wanted):
-        ctx.mark_non_differentiable(z)
+    call = _unpack(inputs)
+    wanted = Tensors(*[tensor is not None and tensor.requires_grad for tensor in call.tensors])
+    saved = Saved(*[output[1] if flag else None for flag in call.save])
+    if autograd.save(ctx, call.tensors, call.copies, saved, call.spec, call.plan, wanted) is None:
+        ctx.mark_non_differentiable(output[1])
 
 
-def _operator_backward(ctx: Any, dy: Tensor | None, dz: Tensor | None) -> tuple[Any, ...]:
-    grads = autograd.gradients(ctx, dy, dz, _backward_with_kernels)._asdict()
+def _operator_backward(ctx: Any, dy: Tensor | None, dsaved: Tensor | None) -> tuple[Any, ...]:
+    grads = autograd.gradients(ctx, dy, dsaved, _backward_with_kernels)._asdict()
     return tuple(grads.get(name) for name in _ARGUMENTS[: len(ctx.needs_input_grad)])
 
 
@@ -140,23 +176,28 @@ def is_watched(tensor: Tensor) -> bool:
     )
 
 
-def call_operator(tensors: Tensors, spec: Spec, plan: str, keep_z: bool) -> Tensor:
-    return forward_op(*_pack(tensors, spec, plan, keep_z))[0]
+def call_operator(tensors: Tensors, spec: Spec, plan: str, save: Saved) -> Tensor:
+    copies = cast_weights(tensors, spec, traced=True)
+    return forward_op(*_pack(tensors, copies, spec, plan, save))[0]
 
 
 class Direct(torch.autograd.Function):
-    """The same as `call_operator`, without the dispatcher. Its result is y, or (y, z)."""
+    """The same as `call_operator`, without the dispatcher. Its result is y, or a pair with y."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Spec, Plan, bool, Tensors], *inputs: Any) -> Any:
-        spec, plan, keep_z, wanted = call
+    def forward(ctx: Any, call: tuple[Spec, Plan, Saved, Tensors], *inputs: Any) -> Any:
+        spec, plan, save, wanted = call
         tensors = Tensors(*inputs)
-        y, z = execution.forward(tensors, spec, plan, keep_z)
-        return (y, z) if autograd.save(ctx, tensors, z, spec, plan, wanted) else y
+        copies = execution.weight_copies(tensors, spec)
+        y, saved = execution.forward(
+            tensors._replace(**copies) if copies else tensors, spec, plan, save
+        )
+        stand_in = autograd.save(ctx, tensors, copies, saved, spec, plan, wanted)
+        return y if stand_in is None else (y, stand_in)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, dz: Tensor | None = None) -> Any:
-        return None, *autograd.gradients(ctx, dy, dz, _backward_with_kernels)
+    def backward(ctx: Any, dy: Tensor | None, dsaved: Tensor | None = None) -> Any:
+        return None, *autograd.gradients(ctx, dy, dsaved, _backward_with_kernels)
 
 
 def _matmul_flops(weight: Tensor | None, rows: int) -> int:
@@ -165,17 +206,18 @@ def _matmul_flops(weight: Tensor | None, rows: int) -> int:
 
 @register_flop_formula(torch.ops.actfuse.forward, get_raw=True)
 def _forward_flops(*args: Any, **_: Any) -> int:
-    tensors = _unpack(args)[0]
+    tensors = _unpack(args).tensors
     rows = tensors.x.shape[:-1].numel()
     return sum(_matmul_flops(weight, rows) for weight in (tensors.w1, tensors.w_up, tensors.w2))
 
 
 @register_flop_formula(torch.ops.actfuse.backward, get_raw=True)
-def _backward_flops(dy: Tensor, z: Tensor | None, flags: list[bool], *args: Any, **_: Any) -> int:
+def _backward_flops(
+    dy: Tensor, z: Any, normalised: Any, flags: list[bool], *args: Any, **_: Any
+) -> int:
     """What eager would count: a matmul that the kernels repeat is counted once."""
-    tensors, wanted, rows = _unpack(args)[0], Tensors(*flags), dy.shape[:-1].numel()
-    dinput = wanted.x or wanted.norm_weight or wanted.norm_bias
-    dh = dinput or wanted.w1 or wanted.b1 or wanted.w_up or wanted.b_up or wanted.param
+    tensors, wanted, rows = _unpack(args).tensors, Tensors(*flags), dy.shape[:-1].numel()
+    dinput, dh = needs_dinput(wanted), needs_dh(wanted)
     return (
         _matmul_flops(tensors.w1, rows) * (wanted.w1 + dinput)
         + _matmul_flops(tensors.w_up, rows) * (wanted.w_up + dinput)

@@ -6,7 +6,7 @@ from torch import Tensor
 from actfuse import _private, arguments, reference
 from actfuse.dispatch import devices, selection
 from actfuse.dispatch.plans import Plan
-from actfuse.dispatch.saved import route_for
+from actfuse.dispatch.saved import NOTHING, Saved, route_for
 from actfuse.ops import execution, operators
 from actfuse.spec import Spec, Tensors
 
@@ -33,21 +33,21 @@ def run(tensors: Tensors, spec: Spec) -> Tensor:
     if not plain or operators.is_watched(x):
         from actfuse.ops import tracing  # imports Dynamo, which is slow
 
-        plan, keep_z, mlp_only = tracing.constant_route(spec, x.device, rows, wanted)
+        plan, save, mlp_only = tracing.constant_route(spec, x.device, rows, wanted)
     else:
         plan = selection.plan_for(spec, x.device, rows)
         if wanted == _NONE_WANTED:
-            return execution.forward(tensors, spec, plan, keep_z=False)[0]
-        plan, keep_z, mlp_only = route_for(plan, spec, wanted)
+            return execution.forward(tensors, spec, plan, NOTHING)[0]
+        plan, save, mlp_only = route_for(plan, spec, wanted)
     if not mlp_only:
-        return _call(tensors, spec, plan, keep_z, wanted)
+        return _call(tensors, spec, plan, save, wanted)
 
     inner = tensors._replace(norm_weight=None, norm_bias=None, scale=None, keep=None)
     inner = inner._replace(x=reference.fc1_input(tensors, spec))
     inner_spec = arguments.checked_spec(
         inner, True, act=spec.act, dtype=spec.dtype, gated=spec.gated
     )
-    y = _call(inner, inner_spec, plan, keep_z, _wanted(inner))
+    y = _call(inner, inner_spec, plan, save, _wanted(inner))
     return reference.add_residual(x, y, tensors.scale, tensors.keep) if spec.residual else y
 
 
@@ -58,9 +58,9 @@ def _wanted(tensors: Tensors) -> Tensors:
     return Tensors(*[tensor is not None and tensor.requires_grad for tensor in tensors])
 
 
-def _call(tensors: Tensors, spec: Spec, plan: Plan | str, keep_z: bool, wanted: Tensors) -> Tensor:
+def _call(tensors: Tensors, spec: Spec, plan: Plan | str, save: Saved, wanted: Tensors) -> Tensor:
     """A traced call has its plan as text, and goes through the operator."""
     if isinstance(plan, str):
-        return operators.call_operator(tensors, spec, plan, keep_z)
-    result = operators.Direct.apply((spec, plan, keep_z, wanted), *tensors)
+        return operators.call_operator(tensors, spec, plan, save)
+    result = operators.Direct.apply((spec, plan, save, wanted), *tensors)
     return result[0] if isinstance(result, tuple) else result

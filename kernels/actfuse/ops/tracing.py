@@ -8,20 +8,20 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from actfuse.activations import get_activation
 from actfuse.dispatch import selection
-from actfuse.dispatch.saved import route_for
+from actfuse.dispatch.saved import NOTHING, Saved, route_for
 from actfuse.dispatch.search import MANY_ROWS
 from actfuse.spec import Spec, Tensors
 
 
 def constant_route(
     spec: Spec, device: torch.device, rows: int, wanted: Tensors
-) -> tuple[str, bool, bool]:
+) -> tuple[str, Saved, bool]:
     """A `Route`, with its plan as text.
 
     A graph for any number of rows takes the plan for many, and so needs no guard on that number.
     """
     if not spec.has_fc1:  # it has one plan, so its width can stay symbolic
-        return "simple simple", False, False
+        return "simple simple", NOTHING, False
     rows = operator.index(rows) if has_static_value(rows) else MANY_ROWS
     # `operator.index` and `guard_scalar` turn symbolic numbers into constants of the graph.
     constants = spec._replace(
@@ -33,15 +33,16 @@ def constant_route(
         per_unit=True if spec.per_unit else False,  # noqa: SIM210 (`bool` would stay symbolic)
         eps=guard_scalar(spec.eps),
     )
-    return _route(tuple(constants), device, rows, tuple(wanted))
+    plan, save_z, save_normalised, mlp_only = _route(tuple(constants), device, rows, tuple(wanted))
+    return plan, Saved(save_z, save_normalised), mlp_only
 
 
 @torch.compiler.assume_constant_result
 def _route(
     fields: tuple[Any, ...], device: torch.device, rows: int, wanted: tuple[bool, ...]
-) -> tuple[str, bool, bool]:
+) -> tuple[str, bool, bool, bool]:
     """Dynamo can pass such a function only plain tuples and strings."""
     plain: Any = Spec(*fields)
     spec = plain._replace(act=get_activation(plain.act), dtypes=Tensors(*plain.dtypes))
     route = route_for(selection.plan_for(spec, device, rows), spec, Tensors(*wanted))
-    return str(route.plan), route.keep_z, route.mlp_only
+    return str(route.plan), bool(route.save.z), bool(route.save.normalised), route.mlp_only

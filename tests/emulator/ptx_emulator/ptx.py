@@ -1,6 +1,7 @@
 """Parses the PTX text of one kernel."""
 
 import re
+import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -104,4 +105,6 @@ def _scalar(text: str) -> str | int:
         return int(text.partition("+")[2] or "0")
     if text.startswith(("0f", "0d")):
         return int(text[2:], 16)
+    if re.fullmatch(r"\d+\.\d+", text):
+        return struct.unpack("I", struct.pack("f", float(text)))[0]
     return int(text.rstrip("U"), 0) if text[0].isdigit() or text[0] == "-" else text

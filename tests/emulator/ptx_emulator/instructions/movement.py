@@ -25,9 +25,9 @@ def _write_loaded(threads: Threads, name: str, values: np.ndarray) -> None:
     threads.write(name, values.astype(f"{values.dtype.kind}{size}") if wider else values)
 
 
-@handles(ld=rf"(param(::entry)?|global(\.nc)?|shared|local){_VALUES}")
+@handles(ld=rf"(param(::entry)?|global(\.nc|\.L[12]::\w+)*|shared|local){_VALUES}")
 def load(threads: Threads, instruction: Instruction) -> None:
-    (results, address), space = instruction.operands, instruction.modifiers[0]
+    (results, address, *_cache_policy), space = instruction.operands, instruction.modifiers[0]
     names, dtype = _as_list(results), DTYPES[instruction.type]
     if space.startswith("param"):
         return _write_loaded(threads, names[0], threads.read(address.base, instruction.type))  # type: ignore[union-attr]
@@ -125,6 +125,11 @@ def transpose_matrix(threads: Threads, instruction: Instruction) -> None:
 def fence(threads: Threads, instruction: Instruction) -> None:
     """Makes ordinary stores to shared memory visible to wgmma."""
     threads.shared.fence(np.unique(threads.position))
+
+
+@handles(createpolicy=r"fractional\.L2::\w+\.b64")
+def cache_policy(threads: Threads, instruction: Instruction) -> None:
+    """There are no caches here."""
 
 
 @handles(bar=r"warp\.sync")
