@@ -7,7 +7,7 @@ from actfuse.dispatch.selection import chosen_plans, force_path
 from actfuse.dispatch.weights import cast_weights_once
 from actfuse.fusing import fuse
 from actfuse.modules import ActivationLayer, FusedMlp
-from actfuse.ops import bias_act, linear_act, mlp, norm_mlp
+from actfuse.ops import attention, bias_act, linear_act, mlp, norm_mlp
 from actfuse.saturation import Saturation, measure_saturation
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "FormulaWarning",
     "FusedMlp",
     "Saturation",
+    "attention",
     "backend",
     "bias_act",
     "cast_weights_once",

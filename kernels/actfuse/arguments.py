@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from actfuse.activations import get_activation
-from actfuse.spec import NORMS, WEIGHTS, Spec, Tensors
+from actfuse.spec import NORMS, WEIGHTS, AttentionSpec, Spec, Tensors
 
 MAX_WIDTH = 2**30
 MAX_NORM_WIDTH = 2**14  # the norm holds a whole row in registers
@@ -62,6 +62,50 @@ def norm_mlp(
     if isinstance(tensors.keep, Tensor) and tensors.keep.requires_grad:
         raise ValueError("keep must be a constant, found a tensor that requires grad")
     return mlp(tensors, act, gated, norm=norm, eps=float(eps), residual=True)
+
+
+def attention(
+    qkv: Tensor, heads: int, bias: Tensor | None
+) -> tuple[Tensor, Tensor | None, AttentionSpec]:
+    """qkv as autocast would cast it, the bias as (groups, heads, tokens, tokens), and the spec."""
+    _check_type_and_device("qkv", qkv, qkv)
+    if isinstance(heads, bool) or not isinstance(heads, int | torch.SymInt) or heads < 1:
+        raise ValueError(f"heads must be a whole number of at least 1, found {heads!r}")
+    if qkv.dim() != 3 or qkv.shape[2] == 0 or qkv.shape[2] % (3 * heads):
+        raise ValueError(
+            f"qkv must have shape (batch, tokens, 3 * width), with a width that {heads} heads "
+            f"divide; found {tuple(qkv.shape)}"
+        )
+    if (autocast := _autocast_dtype(qkv)) not in (None, qkv.dtype):
+        qkv = qkv.to(autocast)
+    if bias is not None:
+        bias = _attention_bias(bias, qkv, heads)
+    trains_bias = bias is not None and bias.requires_grad and torch.is_grad_enabled()
+    return qkv, bias, describe_attention(qkv, bias, heads, trains_bias)
+
+
+def _attention_bias(bias: Tensor, qkv: Tensor, heads: int) -> Tensor:
+    _check_type_and_device("bias", bias, qkv)
+    batch, tokens, _ = qkv.shape
+    needed = (heads, tokens, tokens)
+    groups, *sizes = (1,) * (4 - bias.dim()) + tuple(bias.shape)
+    broadcasts = all(size in (1, full) for size, full in zip(sizes, needed, strict=False))
+    if bias.dim() > 4 or not broadcasts or (groups != batch and (groups == 0 or batch % groups)):
+        raise ValueError(
+            f"bias must broadcast to (groups, {heads}, {tokens}, {tokens}), with groups that "
+            f"divide the batch of {batch}; found {tuple(bias.shape)}"
+        )
+    return bias.expand(groups, *needed)
+
+
+def describe_attention(
+    qkv: Tensor, bias: Tensor | None, heads: int, trains_bias: bool
+) -> AttentionSpec:
+    _, tokens, packed = qkv.shape
+    spec = AttentionSpec(tokens, heads, packed // (3 * heads), qkv.dtype)
+    if bias is None:
+        return spec
+    return spec._replace(bias_dtype=bias.dtype, bias_groups=bias.shape[0], trains_bias=trains_bias)
 
 
 def _with_matmuls(tensors: Tensors, act: str, **settings: Any) -> tuple[Tensors, Spec]:
@@ -181,7 +225,7 @@ def _check_type_and_device(name: str, tensor: Tensor, x: Tensor) -> None:
             f"{name} must be float32, float16, bfloat16 or float64, found {tensor.dtype}"
         )
     if tensor.device != x.device:
-        raise ValueError(f"{name} must be on x's device, {x.device}, found {tensor.device}")
+        raise ValueError(f"{name} must be on the input's device, {x.device}, found {tensor.device}")
 
 
 def _check_weight(name: str, weight: Tensor, x: Tensor, casts: bool) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from actfuse import arguments
 from actfuse.arguments import Bias, Weight
+from actfuse.dispatch.attention import sdpa
 from actfuse.spec import Spec, Tensors
 
 
@@ -124,3 +125,8 @@ def norm_mlp(
         norm_weight=norm_weight, norm_bias=norm_bias, scale=scale, keep=keep,
     )  # fmt: skip
     return evaluate(*arguments.norm_mlp(tensors, act, gated, norm, eps))
+
+
+def attention(qkv: Tensor, heads: int, *, bias: Tensor | None = None) -> Tensor:
+    """Eager twin of `actfuse.attention`, through `F.scaled_dot_product_attention`."""
+    return sdpa(*arguments.attention(qkv, heads, bias))

@@ -140,3 +140,22 @@ class Spec(NamedTuple):
             for axes, dtype in zip(SHAPES, self.dtypes, strict=True)
         ]
         return Tensors(*shapes)
+
+
+class AttentionSpec(NamedTuple):
+    """Everything about a call of `attention` except its batch size, its device and its values."""
+
+    tokens: int
+    heads: int
+    head_width: int
+    dtype: torch.dtype
+    bias_dtype: torch.dtype | None = None
+    bias_groups: int = 1  # the length of the bias's first axis
+    trains_bias: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_width
+
+
+AnySpec = Spec | AttentionSpec  # what a plan is chosen for

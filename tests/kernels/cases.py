@@ -63,7 +63,8 @@ def doubled(value):
 
 def results(function, call, autocast=None):
     """The output and every gradient. Backward runs outside autocast."""
-    with torch.autocast(call["x"].device.type, autocast, enabled=autocast is not None):
+    device = next(value.device for value in call.values() if torch.is_tensor(value))
+    with torch.autocast(device.type, autocast, enabled=autocast is not None):
         y = function(**call)
     # Exact in every type, so that all three runs get the same gradient.
     dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).bfloat16().half()

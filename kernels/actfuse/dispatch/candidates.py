@@ -14,6 +14,7 @@ from actfuse.kernels.config import TileConfig, interpreter_block_m, next_power_o
 from actfuse.spec import Spec
 
 WHOLE_WIDTH = 192  # beyond it, whole rows of y or dx no longer fit in registers beside z
+TWO_BLOCKS = 128  # the most registers with which two programs of 8 warps fit on an SM
 
 
 class Candidates(NamedTuple):
@@ -67,44 +68,46 @@ def _portable_steps(spec: Spec) -> Candidates:
     return Candidates([_step("whole", whole), epilogue], [_step("whole", dx, dw), epilogue])
 
 
-def _hopper_whole_forward(spec: Spec) -> list[Step]:
-    """The first fills an SM on its own, and the second suits few rows."""
-    gates = 2 if spec.gated else 1
+def _hopper_whole_steps(spec: Spec) -> Candidates:
+    """Of each kind, the large tiles come first, and the last one suits few rows."""
+    gates, narrow = 2 if spec.gated else 1, _widest(spec) <= 96
     large = TileConfig(block_m=128, block_n=64 // gates, num_warps=8)
-    small = TileConfig(block_m=64, block_n=64 // gates if _widest(spec) <= 96 else 32)
-    return [_step("whole", large), _step("whole", small)]
+    small = TileConfig(block_m=64, block_n=64 // gates if narrow else 32)
+    forward = [large._replace(max_registers=TWO_BLOCKS) if narrow else large, small]
 
-
-def _hopper_whole_backward(spec: Spec) -> list[Step]:
-    # A gate, a parameter's gradient and the norm each take registers. Any one of them makes the
-    # widest tiles spill with some activation, and two of them the next size too.
-    learnable = spec.act.param_init is not None
-    register_pressure = 2 * spec.gated + learnable + (spec.norm is not None)
-    if _widest(spec) <= 96:
-        large = TileConfig(block_m=128, block_n=32 if register_pressure else 64, num_warps=8)
-        small = TileConfig(block_m=64, block_n=16 if spec.gated else 32)
-    else:
-        large = TileConfig(block_m=128, block_n=32 if register_pressure < 2 else 16, num_warps=8)
-        small = TileConfig(block_m=64, block_n=32, num_stages=2)
-        if register_pressure:
-            small = TileConfig(block_m=64, block_n=16)
-    return [
-        _step("whole", large, TileConfig(block_m=64, block_n=128, num_warps=8, num_stages=4)),
-        _step("whole", small, TileConfig(block_m=64, block_n=64)),
-    ]
+    large_dw = TileConfig(block_m=64, block_n=128, num_warps=8, num_stages=4)
+    small_dw = TileConfig(block_m=64, block_n=64)
+    large_dx = TileConfig(block_m=128, block_n=32 // gates, num_warps=8)
+    small_dx = TileConfig(
+        block_m=64, block_n=32 // gates, num_stages=3 if narrow or spec.gated else 2
+    )
+    backward = [(large_dx, large_dw), (small_dx, small_dw)]
+    if narrow:  # two programs on an SM, or one with tiles twice as wide
+        backward[:1] = [(large_dx._replace(max_registers=TWO_BLOCKS), large_dw), (large, large_dw)]
+    # Rows of an odd width cannot be copied asynchronously. That is slow, and for such a loop the
+    # ptxas of Triton 3.6 can build a wgmma descriptor from registers that it never wrote.
+    if spec.width % 2 or spec.out_width % 2 or spec.hidden % 2:
+        backward = []
+    return Candidates(
+        [_step("whole", config) for config in forward], [_step("whole", *pair) for pair in backward]
+    )
 
 
 def _hopper_steps(spec: Spec) -> Candidates:
     gates = 2 if spec.gated else 1
-    epilogues = [TileConfig(block_m=64, block_n=64, block_k=64, num_stages=4)]
-    if _widest(spec) > 192:
-        epilogues.insert(0, TileConfig(block_m=128, block_n=128 // gates, block_k=64, num_warps=8))
-    forward_only = []
-    if _widest(spec) > 384:
-        forward_only = [TileConfig(block_m=128, block_n=256 // gates, block_k=64, num_warps=8)]
+    forward = backward = [TileConfig(block_m=64, block_n=64, block_k=64, num_stages=4)]
+    if _widest(spec) > WHOLE_WIDTH:
+        large = TileConfig(block_m=128, block_n=128 // gates, block_k=64, num_warps=8)
+        capped = large._replace(max_registers=TWO_BLOCKS)
+        forward = [capped, *forward]
+        # A parameter's gradient needs more registers than the cap leaves.
+        backward = [capped if spec.act.param_init is None else large, *backward]
+        if _widest(spec) > 384:
+            forward = [large._replace(block_n=256 // gates), *forward]
+    whole = _hopper_whole_steps(spec)
     return Candidates(
-        _hopper_whole_forward(spec) + [_step("epilogue", c) for c in forward_only + epilogues],
-        _hopper_whole_backward(spec) + [_step("epilogue", c) for c in epilogues],
+        whole.forward + [_step("epilogue", config) for config in forward],
+        whole.backward + [_step("epilogue", config) for config in backward],
     )
 
 

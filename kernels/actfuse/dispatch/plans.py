@@ -6,6 +6,8 @@ The paths, from the most fused to the least:
 - `epilogue`: the activation inside the kernel of one matmul, and cuBLAS for the other matmuls.
 - `simple`: cuBLAS for every matmul, and the `bias_act` kernel between them.
 
+`attention` has only `whole`, its own kernels, and `simple`, which is PyTorch's SDPA.
+
 Plan tables and exported graphs store plans as text, such as `whole:128x64w8s3 simple`.
 """
 
@@ -20,7 +22,7 @@ PATHS = ("whole", "epilogue", "simple")
 # block_m x block_n, then x block_k if it has one, warps, stages, and any limit on registers.
 _CONFIG = r":(\d+)x(\d+)(?:x(\d+))?w(\d+)s(\d+)(?:r(\d+))?"
 _FORWARD = rf"simple|(?:whole|epilogue){_CONFIG}"
-_BACKWARD = rf"simple|epilogue{_CONFIG}|(?:whole|recompute)(?:{_CONFIG}){{2}}"
+_BACKWARD = rf"simple|epilogue{_CONFIG}|(?:whole|recompute)(?:{_CONFIG}){{1,2}}"
 _FORCED = " forced"
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -15,13 +16,16 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from actfuse.dispatch import passes
+from actfuse.dispatch.attention import example_inputs, sdpa
 from actfuse.dispatch.candidates import Candidates
 from actfuse.dispatch.examples import example_tensors
 from actfuse.dispatch.plans import SIMPLE, SIMPLE_PLAN, Plan, Step
 from actfuse.dispatch.saved import Saved
 from actfuse.dispatch.weights import ready_weights
+from actfuse.kernels import attention
+from actfuse.kernels.config import cdiv
 from actfuse.kernels.launch import Launch, dry_run
-from actfuse.spec import Spec, Tensors
+from actfuse.spec import AnySpec, AttentionSpec, Spec, Tensors
 
 FEW_ROWS = 1024  # up to here a call takes the plan for few rows
 MANY_ROWS = 16384  # what the other plan is timed on, unless the first call has many rows itself
@@ -96,7 +100,7 @@ def _agrees(found: Tensor, expected: Tensor) -> bool:
     """False for a gross error, overall or in any row. Rounding stays far below these limits."""
     finite = expected.isfinite()
     error, size = (
-        t.where(finite, 0).view(-1, t.shape[-1]).norm(dim=1, dtype=torch.float64)
+        t.where(finite, 0).reshape(-1, t.shape[-1]).norm(dim=1, dtype=torch.float64)
         for t in (found.float() - expected.float(), expected)
     )
     if expected.numel() == 1:  # the terms of a single sum can cancel to any degree
@@ -115,7 +119,8 @@ def time_steps(works: dict[Step, Work]) -> dict[Step, float]:
     for step, work in works.items():
         try:
             first, second = work(), work()
-            if not all(map(_agrees, first, expected)) or not all(map(_same_bits, first, second)):
+            repeats = step == SIMPLE or all(map(_same_bits, first, second))  # SDPA need not
+            if not (repeats and all(map(_agrees, first, expected))):
                 raise RuntimeError("its results differ from the simple path's, or between calls")
         except OutOfResources:
             continue
@@ -159,6 +164,41 @@ def _fastest_plan(spec: Spec, device: torch.device, rows: int, steps: Candidates
     return min(totals, key=totals.__getitem__, default=SIMPLE_PLAN)
 
 
+def attention_work(
+    dout: Tensor, qkv: Tensor, bias: Tensor | None, spec: AttentionSpec, step: Step
+) -> list[Tensor]:
+    """Forward and backward. SDPA's backward needs its own forward, so the two are timed as one."""
+    if step != SIMPLE:
+        (config,) = step.configs
+        out = attention.forward(qkv, bias, spec, config)
+        grads = attention.backward(dout, qkv, bias, spec, config)
+        return [out, *(grad for grad in grads if grad is not None)]
+    leaves = [qkv.detach().requires_grad_()]
+    if bias is not None and spec.trains_bias:
+        leaves.append(bias := bias.detach().requires_grad_())
+    # Autograd's own thread may be the very caller that is waiting for this search.
+    with torch.autograd.set_multithreading_enabled(False):
+        out = sdpa(leaves[0], bias, spec)
+        return [out.detach(), *torch.autograd.grad(out, leaves, dout)]
+
+
+def _fastest_attention_plan(
+    spec: AttentionSpec, device: torch.device, rows: int, steps: Candidates
+) -> Plan:
+    generator = torch.Generator(device).manual_seed(0)
+    batch = cdiv(rows, spec.tokens)
+    spec = spec._replace(bias_groups=min(spec.bias_groups, batch))
+    qkv, bias = example_inputs(spec, batch - batch % spec.bias_groups, device, generator)
+    dout = torch.empty_like(qkv[..., : spec.width]).normal_(generator=generator)
+    works: dict[Step, Work] = {
+        step: partial(attention_work, dout, qkv, bias, spec, step) for step in steps.forward
+    }
+    _compile_in_parallel(works.values(), device)
+    times = time_steps(works)
+    fastest = min(times, key=times.__getitem__, default=SIMPLE)
+    return Plan(fastest, fastest)
+
+
 @functools.cache
 def _stream(device: torch.device) -> torch.cuda.Stream:
     """One stream for all searches. Its priority keeps it apart from those that callers capture on:
@@ -182,16 +222,18 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def fastest_plans(
-    spec: Spec, device: torch.device, rows: int, steps: Candidates
+    spec: AnySpec, device: torch.device, rows: int, steps: Candidates
 ) -> tuple[Plan, Plan]:
     """The fastest plan for few rows, and the fastest for many. `rows` is the first call's count."""
     few = rows if 0 < rows <= FEW_ROWS else FEW_ROWS // 4
     many = max(rows, 4 * FEW_ROWS) if rows > FEW_ROWS else MANY_ROWS
-    many = min(many, max(2 * FEW_ROWS, 2**25 // spec.hidden))  # bounds the time and the memory
+    widest = spec.hidden if isinstance(spec, Spec) else 3 * spec.width
+    many = min(many, max(2 * FEW_ROWS, 2**25 // widest))  # bounds the time and the memory
+    fastest: Any = _fastest_plan if isinstance(spec, Spec) else _fastest_attention_plan
 
     def search() -> tuple[Plan, Plan]:
         with _alone_on(device):
-            return _fastest_plan(spec, device, few, steps), _fastest_plan(spec, device, many, steps)
+            return fastest(spec, device, few, steps), fastest(spec, device, many, steps)
 
     # A new thread is free of the caller's tracing, autocast and hooks.
     with ThreadPoolExecutor(1) as pool:

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import torch
 
 from actfuse.dispatch import devices, search, tables
+from actfuse.dispatch.attention import attention_candidates
 from actfuse.dispatch.candidates import (
     Candidates,
     candidates,
@@ -20,7 +21,7 @@ from actfuse.dispatch.candidates import (
 from actfuse.dispatch.plans import PATHS, SIMPLE, SIMPLE_PLAN, Plan, Step
 from actfuse.dispatch.tables import PlanPair, layer_key
 from actfuse.kernels.launch import INTERPRETED
-from actfuse.spec import Spec
+from actfuse.spec import AnySpec, AttentionSpec, Spec
 
 _chosen: dict[tuple[torch.device, str], PlanPair] = {}  # by device and `layer_key`
 _forced: str | None = os.environ.get("ACTFUSE_PATH") or None
@@ -52,7 +53,9 @@ def chosen_plans() -> dict[str, dict[str, str]]:
     }
 
 
-def candidates_on(device: torch.device, spec: Spec, rows: int) -> Candidates:
+def candidates_on(device: torch.device, spec: AnySpec, rows: int) -> Candidates:
+    if isinstance(spec, AttentionSpec):
+        return attention_candidates(spec, INTERPRETED)
     if INTERPRETED:
         return interpreter_candidates(spec, rows)
     arch = devices.architecture(device)
@@ -61,8 +64,8 @@ def candidates_on(device: torch.device, spec: Spec, rows: int) -> Candidates:
     return candidates(spec, arch)
 
 
-def plan_for(spec: Spec, device: torch.device, rows: int) -> Plan:
-    if not spec.has_fc1:
+def plan_for(spec: AnySpec, device: torch.device, rows: int) -> Plan:
+    if isinstance(spec, Spec) and not spec.has_fc1:
         return SIMPLE_PLAN
     if _forced in PATHS:
         return candidates_on(device, spec, rows).first_plan(_forced)._replace(forced=True)
@@ -70,31 +73,34 @@ def plan_for(spec: Spec, device: torch.device, rows: int) -> Plan:
         return runnable(Plan.parse(_forced)._replace(forced=True), spec, device, rows)
     key = device, layer_key(spec)
     if INTERPRETED:
-        plan = interpreter_candidates(spec, rows).first_plan("whole")
+        plan = candidates_on(device, spec, rows).first_plan("whole")
         _chosen[key] = plan, plan
     elif key not in _chosen:
         _chosen[key] = _choose(spec, device, rows)
     return _chosen[key][rows > search.FEW_ROWS]
 
 
-def runnable(plan: Plan, spec: Spec, device: torch.device, rows: int) -> Plan:
+def runnable(plan: Plan, spec: AnySpec, device: torch.device, rows: int) -> Plan:
     """`plan` if it suits this layer on this device, or else the first candidates on its path.
 
     A plan in a table or an exported graph may come from another GPU or from other kernels, so its
-    steps must be candidates here. A forced plan may have any tile sizes.
+    steps must be candidates here. A forced plan for an MLP may have any tile sizes.
     """
     if plan == SIMPLE_PLAN:
         return plan
     offered, (forward, backward, forced) = candidates_on(device, spec, rows), plan
-    if forced:
-        suits = offered.first_plan(forward.path).forward.path == forward.path
-        suits &= offered.first_plan(backward.path).backward.path == backward.path
+    if forced and isinstance(spec, Spec):
+        suits = _has_like(offered.forward, forward) and _has_like(offered.backward, backward)
     else:
         suits = forward in offered.forward and backward in offered.backward
     return plan if suits else offered.first_plan(forward.path)._replace(forced=forced)
 
 
-def abandon(step: Step, spec: Spec, device: torch.device, reason: Exception) -> None:
+def _has_like(steps: list[Step], step: Step) -> bool:
+    return any(own.path == step.path and len(own.configs) == len(step.configs) for own in steps)
+
+
+def abandon(step: Step, spec: AnySpec, device: torch.device, reason: Exception) -> None:
     """Puts the simple path in the place of a step that has turned out not to fit the GPU."""
     key = device, layer_key(spec)
     warnings.warn(f"actfuse takes the simple path for {key[1]}: {step}: {reason}", stacklevel=1)
@@ -110,10 +116,10 @@ def abandon(step: Step, spec: Spec, device: torch.device, reason: Exception) -> 
         _chosen[key] = without_step(few), without_step(many)
 
 
-def _choose(spec: Spec, device: torch.device, rows: int) -> PlanPair:
+def _choose(spec: AnySpec, device: torch.device, rows: int) -> PlanPair:
     # The kernels multiply fp32 without tensor cores and would copy a transposed weight. cuBLAS
     # does neither, and it also follows PyTorch's TF32 setting.
-    if spec.dtype == torch.float32 or spec.transposed:
+    if spec.dtype == torch.float32 or (isinstance(spec, Spec) and spec.transposed):
         return SIMPLE_PLAN, SIMPLE_PLAN
     stored = tables.stored_plans(spec, device)
     if stored is not None and all(plan == runnable(plan, spec, device, rows) for plan in stored):

@@ -14,7 +14,7 @@ from actfuse.cache import cache_dir
 from actfuse.dispatch import devices
 from actfuse.dispatch.plans import Plan
 from actfuse.files import atomic_write
-from actfuse.spec import Spec
+from actfuse.spec import AnySpec, AttentionSpec
 
 VERSION = 1
 _PACKAGE = Path(__file__).parents[1]
@@ -25,8 +25,12 @@ Table = dict[str, PlanPair]  # by `layer_key`
 
 
 @functools.cache
-def layer_key(spec: Spec) -> str:
+def layer_key(spec: AnySpec) -> str:
     """Layers with the same key share their plans. It leaves out what barely affects the time."""
+    if isinstance(spec, AttentionSpec):
+        sizes = f"{spec.tokens}x{spec.heads}x{spec.head_width}"
+        bias = "" if spec.bias_dtype is None else " trained-bias" if spec.trains_bias else " bias"
+        return f"attention {sizes} {spec.dtype}{bias}".replace("torch.", "")
     flags = {
         "gated": spec.gated,
         "normed" if spec.norm == "layer" else str(spec.norm): spec.norm is not None,
@@ -81,12 +85,12 @@ def _read_or_empty(path: Path) -> Table:
     return {}
 
 
-def stored_plans(spec: Spec, device: torch.device) -> PlanPair | None:
+def stored_plans(spec: AnySpec, device: torch.device) -> PlanPair | None:
     path = table_path(device)
     return (_read_or_empty(SHIPPED / path.name) | _read_or_empty(path)).get(layer_key(spec))
 
 
-def store_plans(spec: Spec, device: torch.device, plans: PlanPair) -> None:
+def store_plans(spec: AnySpec, device: torch.device, plans: PlanPair) -> None:
     path = table_path(device)
     try:
         write_table(path, _read_or_empty(path) | {layer_key(spec): plans})

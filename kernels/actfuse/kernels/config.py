@@ -20,6 +20,12 @@ class TileConfig(NamedTuple):
     num_stages: int = 3
     max_registers: int | None = None  # for each thread. Fewer let more programs share an SM
 
+    @property
+    def options(self) -> dict[str, int]:
+        """As Triton names them."""
+        limit = {} if self.max_registers is None else {"maxnreg": self.max_registers}
+        return {"num_warps": self.num_warps, "num_stages": self.num_stages, **limit}
+
 
 def constants(kernel: Any, spec: Spec, config: TileConfig) -> dict[str, Any]:
     """The compile-time arguments in `kernel`'s signature, and its launch options."""
@@ -47,10 +53,7 @@ def _constants(function: Any, spec: Spec, config: TileConfig) -> dict[str, Any]:
         "BLOCK_K": config.block_k,
     }
     names = inspect.signature(function).parameters
-    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
-    if config.max_registers is not None:
-        options["maxnreg"] = config.max_registers
-    return {name: value for name, value in known.items() if name in names} | options
+    return {name: value for name, value in known.items() if name in names} | config.options
 
 
 def cdiv(count: int, size: int) -> int:

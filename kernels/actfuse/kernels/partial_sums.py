@@ -60,13 +60,13 @@ class PartialSums:
         """Writes every gradient for which a matrix was allocated."""
         if self._matrices:
             rows = [matrix.shape[0] for matrix in self._matrices]
-            _sum_rows(self._matrices, self._totals, rows)
+            sum_rows(self._matrices, self._totals, rows)
 
 
 def cast_all(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """Contiguous tensors in another type, in one launch: each is the sum of its single row."""
     casts = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
-    _sum_rows(tensors, casts, [1] * len(tensors), block_m=1)
+    sum_rows(tensors, casts, [1] * len(tensors), block_m=1)
     return casts
 
 
@@ -108,9 +108,10 @@ def _constants(widths: tuple[int, ...], block_m: int | None, interpreted: bool) 
     return {"WIDTHS": widths, "BLOCK_MS": block_ms, "FIRST_PROGRAMS": tuple(first), "AREA": area}
 
 
-def _sum_rows(
+def sum_rows(
     matrices: list[Tensor], totals: list[Tensor], rows: list[int], block_m: int | None = None
 ) -> None:
+    """Writes the sum of each matrix's `rows` rows to its total, all in one launch."""
     constants = _constants(tuple([total.numel() for total in totals]), block_m, INTERPRETED)
     launch(
         sum_rows_kernel,

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from actfuse import arguments
 from actfuse.arguments import Bias, Weight
+from actfuse.ops import fused_attention
 from actfuse.ops.routing import run
 from actfuse.spec import Tensors
 
@@ -71,3 +72,13 @@ def norm_mlp(
         norm_weight=norm_weight, norm_bias=norm_bias, scale=scale, keep=keep,
     )  # fmt: skip
     return run(*arguments.norm_mlp(tensors, act, gated, norm, eps))
+
+
+def attention(qkv: Tensor, heads: int, *, bias: Tensor | None = None) -> Tensor:
+    """softmax(q @ k.T / sqrt(head width) + bias) @ v for each head, as (batch, tokens, width).
+
+    `qkv` is (batch, tokens, 3 * width), laid out as timm's: q, k and v, each head by head. `bias`
+    broadcasts to (groups, heads, tokens, tokens), where sample i uses group i % groups. The groups
+    may be the samples themselves, or the windows of one image in Swin.
+    """
+    return fused_attention.run(*arguments.attention(qkv, heads, bias))

@@ -12,7 +12,7 @@ from actfuse.dispatch.plans import SIMPLE, Plan, Step
 from actfuse.dispatch.saved import Saved
 from actfuse.dispatch.weights import cast_weights
 from actfuse.kernels.normalised import allocate_normalised
-from actfuse.spec import Spec, Tensors
+from actfuse.spec import AnySpec, Spec, Tensors
 
 Result = TypeVar("Result")
 
@@ -23,7 +23,9 @@ def forward(tensors: Tensors, spec: Spec, plan: Plan, save: Saved) -> tuple[Tens
     if x.numel() == 0:
         return empty_outputs(x, spec, save)
     dense = _dense(tensors, plan.forward)
-    return _run(lambda step: passes.forward(dense, spec, step, save), plan.forward, plan, spec, x)
+    return run_step(
+        lambda step: passes.forward(dense, spec, step, save), plan.forward, plan, spec, x
+    )
 
 
 def weight_copies(tensors: Tensors, spec: Spec) -> dict[str, Tensor]:
@@ -50,8 +52,8 @@ def backward(
     grads = empty_gradients(dy, tensors, spec, wanted)
     if dy.numel() == 0:
         return Tensors(*[None if grad is None else grad.zero_() for grad in grads])
-    dy, dense = _dense_rows(dy, plan.backward), _dense(tensors, plan.backward)
-    _run(
+    dy, dense = dense_rows(dy, plan.backward), _dense(tensors, plan.backward)
+    run_step(
         lambda step: passes.backward(dy, saved, dense, spec, step, grads),
         plan.backward,
         plan,
@@ -73,7 +75,7 @@ def empty_gradients(dy: Tensor, tensors: Tensors, spec: Spec, wanted: Tensors) -
     return Tensors(dx, *others)
 
 
-def _dense_rows(tensor: Tensor, step: Step) -> Tensor:
+def dense_rows(tensor: Tensor, step: Step) -> Tensor:
     """x or dy, contiguous. For the matmul kernels it must also start at a multiple of 16 bytes:
     otherwise Triton compiles a variant with slow loads, which Triton 3.6's ptxas gets wrong."""
     tensor = tensor.contiguous()
@@ -82,15 +84,17 @@ def _dense_rows(tensor: Tensor, step: Step) -> Tensor:
 
 def _dense(tensors: Tensors, step: Step) -> Tensors:
     """x and each vector contiguous. The passes see to the weights."""
-    x = None if tensors.x is None else _dense_rows(tensors.x, step)
+    x = None if tensors.x is None else dense_rows(tensors.x, step)
     return Tensors(x, *[t if t is None or t.dim() == 2 else t.contiguous() for t in tensors[1:]])
 
 
-def _run(work: Callable[[Step], Result], step: Step, plan: Plan, spec: Spec, on: Tensor) -> Result:
+def run_step(
+    work: Callable[[Step], Result], step: Step, plan: Plan, spec: AnySpec, on: Tensor
+) -> Result:
     """`work(step)`, with the device of `on` as the current one."""
     if on.is_cuda and on.get_device() != torch.cuda.current_device():
         with torch.cuda.device_of(on):
-            return _run(work, step, plan, spec, on)
+            return run_step(work, step, plan, spec, on)
     try:
         return work(step)
     except OutOfResources as error:

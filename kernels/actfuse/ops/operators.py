@@ -44,9 +44,9 @@ _FIRST = (
 _ARGUMENTS = (*_FIRST, *(name for name in _TYPES if name not in _FIRST))
 _SCHEMA = ", ".join(f"{_TYPES[name]} {name}{'=None' * (name not in _FIRST)}" for name in _ARGUMENTS)
 
-_library = torch.library.Library("actfuse", "DEF")
-_library.define(f"forward({_SCHEMA}) -> (Tensor, Tensor)")
-_library.define(
+library = torch.library.Library("actfuse", "DEF")
+library.define(f"forward({_SCHEMA}) -> (Tensor, Tensor)")
+library.define(
     f"backward(Tensor dy, Tensor? z, Tensor? normalised, bool[] wanted, {_SCHEMA}) -> Tensor[]"
 )
 forward_op = torch.ops.actfuse.forward.default
@@ -142,8 +142,7 @@ def _backward_with_kernels(
     plan: Plan,
     wanted: Tensors,
 ) -> Tensors:
-    # The dispatcher also gives memory to a gradient of zeros that has none.
-    if not (is_watched(dy) or type(dy) is not Tensor or _private.is_zero_tensor(dy)):
+    if not needs_dispatcher(dy):
         tensors = tensors._replace(**copies) if copies else tensors
         return execution.backward(dy, saved, tensors, spec, plan, wanted)
     if tensors.x is None:  # it was not kept. One without rows still gives its width and its type
@@ -174,6 +173,11 @@ def is_watched(tensor: Tensor) -> bool:
         or torch.overrides.has_torch_function_unary(tensor)
         or torch.jit.is_tracing()
     )
+
+
+def needs_dispatcher(gradient: Tensor) -> bool:
+    """The dispatcher also gives memory to a gradient of zeros that has none."""
+    return is_watched(gradient) or type(gradient) is not Tensor or _private.is_zero_tensor(gradient)
 
 
 def call_operator(tensors: Tensors, spec: Spec, plan: str, save: Saved) -> Tensor:
@@ -226,10 +230,10 @@ def _backward_flops(
 
 
 for _device in ("CPU", "CUDA"):
-    _library.impl("forward", _forward, _device)
-    _library.impl("backward", _backward, _device)
-torch.library.register_fake(forward_op, _fake_forward, lib=_library)
-torch.library.register_fake(backward_op, _fake_backward, lib=_library)
+    library.impl("forward", _forward, _device)
+    library.impl("backward", _backward, _device)
+torch.library.register_fake(forward_op, _fake_forward, lib=library)
+torch.library.register_fake(backward_op, _fake_backward, lib=library)
 torch.library.register_autograd(
-    forward_op, _operator_backward, setup_context=_setup_context, lib=_library
+    forward_op, _operator_backward, setup_context=_setup_context, lib=library
 )

@@ -14,23 +14,23 @@ _NONE_WANTED = Tensors(*[False] * len(Tensors._fields))
 _KERNEL_TYPES = operators.PLAIN_TYPES | frozenset(_private.TRACING_TENSOR_TYPES)
 
 
-def run(tensors: Tensors, spec: Spec) -> Tensor:
-    x = tensors.x
-    types = [type(tensor) for tensor in tensors]
-    plain = operators.PLAIN_TYPES.issuperset(types)
-    if (
-        devices.backend(x.device) == "eager"
-        or spec.dtype == torch.float64
-        or x.dim() == 0
-        or spec.width == 0
-        or not (plain or _KERNEL_TYPES.issuperset(types))  # a subclass has arithmetic of its own
+def kernels_can_take(x: Tensor, dtype: torch.dtype, tensor_types: list[type]) -> bool:
+    return not (
+        dtype == torch.float64
+        or not _KERNEL_TYPES.issuperset(tensor_types)  # a subclass has arithmetic of its own
+        or devices.backend(x.device) == "eager"
         or _private.in_function_transform()  # a kernel would drop the tangents
-    ):
+    )
+
+
+def run(tensors: Tensors, spec: Spec) -> Tensor:
+    x, types = tensors.x, list(map(type, tensors))
+    if x.dim() == 0 or spec.width == 0 or not kernels_can_take(x, spec.dtype, types):
         return reference.evaluate(tensors, spec)
 
     wanted, rows = _wanted(tensors), x.numel() // spec.width
     plan: Plan | str
-    if not plain or operators.is_watched(x):
+    if not operators.PLAIN_TYPES.issuperset(types) or operators.is_watched(x):
         from actfuse.ops import tracing  # imports Dynamo, which is slow
 
         plan, save, mlp_only = tracing.constant_route(spec, x.device, rows, wanted)

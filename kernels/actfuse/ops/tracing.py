@@ -8,21 +8,23 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from actfuse.activations import get_activation
 from actfuse.dispatch import selection
+from actfuse.dispatch.plans import SIMPLE
 from actfuse.dispatch.saved import NOTHING, Saved, route_for
 from actfuse.dispatch.search import MANY_ROWS
-from actfuse.spec import Spec, Tensors
+from actfuse.spec import AttentionSpec, Spec, Tensors
+
+
+def _constant_rows(rows: int) -> int:
+    """A graph for any number of rows takes the plan for many, and so needs no guard on it."""
+    return operator.index(rows) if has_static_value(rows) else MANY_ROWS
 
 
 def constant_route(
     spec: Spec, device: torch.device, rows: int, wanted: Tensors
 ) -> tuple[str, Saved, bool]:
-    """A `Route`, with its plan as text.
-
-    A graph for any number of rows takes the plan for many, and so needs no guard on that number.
-    """
+    """A `Route`, with its plan as text."""
     if not spec.has_fc1:  # it has one plan, so its width can stay symbolic
         return "simple simple", NOTHING, False
-    rows = operator.index(rows) if has_static_value(rows) else MANY_ROWS
     # `operator.index` and `guard_scalar` turn symbolic numbers into constants of the graph.
     constants = spec._replace(
         act=spec.act.name,  # type: ignore[arg-type]
@@ -33,7 +35,9 @@ def constant_route(
         per_unit=True if spec.per_unit else False,  # noqa: SIM210 (`bool` would stay symbolic)
         eps=guard_scalar(spec.eps),
     )
-    plan, save_z, save_normalised, mlp_only = _route(tuple(constants), device, rows, tuple(wanted))
+    plan, save_z, save_normalised, mlp_only = _route(
+        tuple(constants), device, _constant_rows(rows), tuple(wanted)
+    )
     return plan, Saved(save_z, save_normalised), mlp_only
 
 
@@ -46,3 +50,20 @@ def _route(
     spec = plain._replace(act=get_activation(plain.act), dtypes=Tensors(*plain.dtypes))
     route = route_for(selection.plan_for(spec, device, rows), spec, Tensors(*wanted))
     return str(route.plan), bool(route.save.z), bool(route.save.normalised), route.mlp_only
+
+
+def constant_attention_plan(spec: AttentionSpec, device: torch.device, rows: int) -> str | None:
+    """The plan's text, or None for SDPA."""
+    constants = spec._replace(
+        tokens=operator.index(spec.tokens),
+        heads=operator.index(spec.heads),
+        head_width=operator.index(spec.head_width),
+        bias_groups=operator.index(spec.bias_groups) if has_static_value(spec.bias_groups) else 1,
+    )
+    return _attention_plan(tuple(constants), device, _constant_rows(rows)) or None
+
+
+@torch.compiler.assume_constant_result
+def _attention_plan(fields: tuple[Any, ...], device: torch.device, rows: int) -> str:
+    plan = selection.plan_for(AttentionSpec(*fields), device, rows)
+    return "" if SIMPLE in (plan.forward, plan.backward) else str(plan)
