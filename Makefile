@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 OLD_TRITON := .venv/triton-3.6
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-all lint bench
 
 setup: $(READY)
 
@@ -24,11 +24,19 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# A process either interprets Triton or compiles it, so a machine with a GPU makes a second pass.
+PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(PYTEST_OPTIONS)
+
+# A process either interprets Triton or compiles it, so the tests take several passes: in the
+# interpreter, in the emulator under two versions of Triton, and on a GPU if there is one.
 test: lint $(OLD_TRITON)
-	TRITON_INTERPRET=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	TRITON_INTERPRET=1 $(BIN)/python $(PYTEST) -m "not emulator"
+	$(BIN)/python tests/emulator $(PYTEST) -m emulator
+	PYTHONPATH=$(OLD_TRITON) $(BIN)/python tests/emulator $(PYTEST) -m oldest_triton tests/emulator
 	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
-		TRITON_INTERPRET=0 $(BIN)/pytest -m cuda; fi
+		TRITON_INTERPRET=0 $(BIN)/pytest -m cuda $(PYTEST_OPTIONS); fi
+
+test-all:
+	$(MAKE) test PYTEST_OPTIONS=--slow
 
 bench: setup
 	$(BIN)/pytest benchmarks --benchmark-only

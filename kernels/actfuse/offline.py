@@ -14,15 +14,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from actfuse._private import triton_driver
+from actfuse.dispatch.attention import example_inputs
 from actfuse.dispatch.examples import example_spec, example_tensors
 from actfuse.dispatch.plans import SIMPLE, Step
 from actfuse.dispatch.saved import Saved
-from actfuse.dispatch.search import backward_work, forward_work
+from actfuse.dispatch.search import attention_work, backward_work, forward_work
 from actfuse.dispatch.weights import cast_weights
 from actfuse.kernels.config import cdiv
 from actfuse.kernels.launch import INTERPRETED, Launch, dry_run
 from actfuse.kernels.normalised import allocate_normalised
-from actfuse.spec import Spec
+from actfuse.spec import AttentionSpec, Spec
 
 # Bytes that one program may use, by compute capability.
 SHARED_MEMORY = {
@@ -148,3 +149,10 @@ def layer_launches(
     if spec.norm_shrinks_x and not keeps_z:
         saved = Saved(normalised=allocate_normalised(dy, rows, spec))
     return dry_run(lambda: backward_work(dy, saved, tensors, spec, step))
+
+
+def attention_launches(spec: AttentionSpec, batch: int, step: Step) -> list[Launch]:
+    """Forward, backward, and with a trained bias the sum that finishes its gradient."""
+    qkv, bias = example_inputs(spec, batch, "meta")
+    dout = qkv.new_empty((batch, spec.tokens, spec.width))
+    return dry_run(lambda: attention_work(dout, qkv, bias, spec, step))

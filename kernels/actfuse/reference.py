@@ -3,6 +3,7 @@
 The steps cast as autocast would, so that a backward pass can repeat them outside autocast.
 """
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -64,9 +65,10 @@ def add_residual(
     """x + keep * scale * branch, with `scale` on the last axis and `keep` on the first."""
     if scale is not None:
         branch = branch * scale
-    if keep is not None:
-        branch = branch * keep.to(branch.dtype).view(-1, *[1] * (branch.dim() - 1))
-    return x + branch
+    if keep is None:
+        return x + branch
+    keep = keep.to(torch.promote_types(x.dtype, branch.dtype))  # it must not widen the result
+    return torch.addcmul(x, branch, keep.view(-1, *[1] * (branch.dim() - 1)))
 
 
 def evaluate(tensors: Tensors, spec: Spec) -> Tensor:

@@ -12,14 +12,7 @@ from timm.models import cait, swin_transformer, vision_transformer
 from torch import Tensor, nn
 
 from actfuse import FusedMlp
-
-
-def _add_branch(x: Tensor, branch: Tensor, scale: Tensor | None, keep: Tensor | None) -> Tensor:
-    if scale is not None:
-        branch = scale * branch
-    if keep is None:
-        return x + branch
-    return torch.addcmul(x, branch, keep.view(-1, *[1] * (x.ndim - 1)))
+from actfuse.reference import add_residual
 
 
 def _add_mlp(
@@ -27,14 +20,13 @@ def _add_mlp(
 ) -> Tensor:
     if isinstance(mlp, FusedMlp):
         return mlp.residual(x, norm, scale, keep)
-    return _add_branch(x, mlp(norm(x)), scale, keep)
+    return add_residual(x, mlp(norm(x)), scale, keep)
 
 
 def _multipliers(
     x: Tensor, keep: Tensor | None, drop_path: nn.Module
 ) -> tuple[Tensor, Tensor] | tuple[None, None]:
     if keep is not None:
-        keep = keep.to(x.dtype)  # an fp32 multiplier would widen a 16-bit residual stream
         return keep[0], keep[1]
     if drop_path.training and not isinstance(drop_path, nn.Identity):
         ones = x.new_ones(x.shape[0])
@@ -47,7 +39,7 @@ class VitBlock(vision_transformer.Block):
         self, x: Tensor, keep: Tensor | None = None, class_token_only: bool = False
     ) -> Tensor:
         keep_attn, keep_mlp = _multipliers(x, keep, self.drop_path1)
-        x = _add_branch(x, self.attn(self.norm1(x)), None, keep_attn)
+        x = add_residual(x, self.attn(self.norm1(x)), None, keep_attn)
         if class_token_only:
             x = x[:, :1]
         return _add_mlp(x, self.norm2, self.mlp, None, keep_mlp)
@@ -56,7 +48,7 @@ class VitBlock(vision_transformer.Block):
 class CaitBlock(cait.LayerScaleBlock):
     def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:
         keep_attn, keep_mlp = _multipliers(x, keep, self.drop_path)
-        x = _add_branch(x, self.attn(self.norm1(x)), self.gamma_1, keep_attn)
+        x = add_residual(x, self.attn(self.norm1(x)), self.gamma_1, keep_attn)
         return _add_mlp(x, self.norm2, self.mlp, self.gamma_2, keep_mlp)
 
 
@@ -65,14 +57,14 @@ class CaitClassBlock(cait.LayerScaleBlockClassAttn):
 
     def forward(self, x: Tensor, x_cls: Tensor) -> Tensor:
         attended = self.attn(self.norm1(torch.cat((x_cls, x), dim=1)))
-        x_cls = _add_branch(x_cls, attended, self.gamma_1, None)
+        x_cls = add_residual(x_cls, attended, self.gamma_1, None)
         return _add_mlp(x_cls, self.norm2, self.mlp, self.gamma_2, None)
 
 
 class SwinBlock(swin_transformer.SwinTransformerBlock):
     def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:
         keep_attn, keep_mlp = _multipliers(x, keep, self.drop_path1)
-        x = _add_branch(x, self._attn(self.norm1(x)), None, keep_attn)  # (B, H, W, C)
+        x = add_residual(x, self._attn(self.norm1(x)), None, keep_attn)  # (B, H, W, C)
         return _add_mlp(x.flatten(1, 2), self.norm2, self.mlp, None, keep_mlp).view(x.shape)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 import actfuse
 from actfuse_models import backbones
 from actfuse_models.architectures import ARCHITECTURES, Init
+from actfuse_models.attention import use_fused_attention
 from actfuse_models.backbones import Backbone
 from actfuse_models.blocks import BLOCKS
 from actfuse_models.spec import ModelSpec  # models pickled by 0.1.0 look for it in this module
@@ -66,7 +67,7 @@ def create_model(
     if init != "default":
         _init_uniform(model, by_fan_in=init == "fan-in")
     if fused:
-        use_fused_mlps(model)
+        use_kernels(model)
     return model
 
 
@@ -90,8 +91,9 @@ def _gated(mlp: Mlp) -> GluMlp:
     return gated
 
 
-def use_fused_mlps(model: nn.Module) -> None:
-    """Replaces each block's MLP with a `FusedMlp` that has the same layers."""
+def use_kernels(model: nn.Module) -> None:
+    """Gives each block a `FusedMlp` that has the same layers, and fused attention."""
+    use_fused_attention(model)
     for block in list(model.modules()):
         mlp: Any = getattr(block, "mlp", None)
         if type(mlp) in (Mlp, GluMlp):

@@ -8,7 +8,7 @@ from torch import nn
 
 from actfuse import ActivationLayer
 from actfuse_models.backbones import Backbone
-from actfuse_models.factory import create_model, use_fused_mlps
+from actfuse_models.factory import create_model, use_kernels
 from actfuse_models.spec import ModelSpec
 from actfuse_models.storage import layout_differences
 
@@ -42,7 +42,7 @@ def _first_difference(model: Backbone, spec: ModelSpec) -> str | None:
     with torch.device("cpu"), torch.random.fork_rng(devices=[]):
         rebuilt = create_model(**dataclasses.asdict(spec))
     eager = _describe(rebuilt)
-    use_fused_mlps(rebuilt)
+    use_kernels(rebuilt)
     fused, found = _describe(rebuilt), _describe(model)
 
     for name, module in found.items():

@@ -23,21 +23,20 @@ FORWARD_KERNEL = {
 }
 
 
-# What the public functions call these tensors, where that is not their name in `Tensors`.
-RENAMED = {"bias_act": {"b1": "bias"}, "linear_act": {"w1": "weight", "b1": "bias"}}
-
-
 def make(op, device, dtype=torch.float32, *, lead=(3, 7), width=24, hidden=40, **options):
     """Keyword arguments for `op`. Every tensor but `keep` is a leaf that requires grad."""
     act = options.pop("act", "gelu")
     options = {"per_unit": True, "scaled": op == "norm_mlp"} | options
-    spec = example_spec(op, act, width, hidden, dtype, **options)
-    call = {"act": act} | ({"gated": spec.gated} if spec.has_fc2 else {})
+    return call_for(example_spec(op, act, width, hidden, dtype, **options), lead, device)
+
+
+def call_for(spec, lead, device):
+    call = {"act": spec.act.name} | ({"gated": spec.gated} if spec.has_fc2 else {})
     call |= {"norm": spec.norm} if spec.norm else {}
+    renamed = {} if spec.has_fc2 else {"w1": "weight", "b1": "bias"}
     for name, tensor in example_tensors(spec, lead, "cpu")._asdict().items():
         if tensor is not None:
-            leaf = tensor.to(device).requires_grad_(name != "keep")
-            call[RENAMED.get(op, {}).get(name, name)] = leaf
+            call[renamed.get(name, name)] = tensor.to(device).requires_grad_(name != "keep")
     return call
 
 

@@ -104,9 +104,9 @@ def test_autocast(device):
 
 def test_the_same_bits_on_every_call_and_only_qkv_is_kept(device):
     call, saved = make(device, torch.bfloat16, bias=(2, 17, 17)), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        with actfuse.force_path("whole"):
-            first, second = (results(actfuse.attention, call) for _ in range(2))
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
+    with hooks, actfuse.force_path("whole"):
+        first, second = (results(actfuse.attention, call) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert {t.data_ptr() for t in saved} == {t.data_ptr() for t in leaves(call).values()}
 

@@ -9,7 +9,7 @@ import actfuse
 from actfuse import reference
 from actfuse.dispatch.plans import PATHS
 from actfuse.kernels.launch import dry_run, record_launches
-from cases import OPS, ROUTES, check, leaves, make, results
+from cases import OPS, ROUTES, assert_as_accurate, check, doubled, leaves, make, results
 
 
 def assert_as_eager(op, path, use):
@@ -215,6 +215,26 @@ def test_second_derivatives_with_frozen_tensors(device, op, gated, trained, path
         return first, gradients(sum(grad.square().sum() for grad in first), call)
 
     assert_as_eager(op, path, use)
+
+
+@pytest.mark.parametrize("norm", ["layer", "rms"])
+def test_second_derivatives_under_autocast(device, norm):
+    """Forward then keeps the normalised input in the place of x."""
+    call = make("norm_mlp", device, lead=(5, 13), norm=norm)
+    call["x"] = (3 * call["x"].detach() + 1).requires_grad_()
+
+    def derivatives(function, call):
+        with torch.autocast(device.type, torch.bfloat16), actfuse.force_path("whole"):
+            y = function(**call)
+        first = gradients(y.square().mean(), call, create_graph=True)
+        second = gradients(sum(grad.square().sum() for grad in first), call)
+        return dict(enumerate([*first, *second]))
+
+    with record_launches() as launches:
+        fused = derivatives(actfuse.norm_mlp, call)
+    assert launches[1].arguments["keep_normalised"]
+    eager, truth = (derivatives(reference.norm_mlp, c) for c in (call, doubled(call)))
+    assert_as_accurate(fused, eager, truth)
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -77,18 +77,57 @@ def test_never_more_than_eager_whichever_tensors_are_frozen(device, op, path, au
             assert kept[0] <= eager, (act, shape, trained)
 
 
-def test_autocast_keeps_the_fp32_stream_and_no_copy(device):
+def test_autocast_keeps_the_normalised_input_and_one_copy_of_each_weight(device):
     call = make("norm_mlp", device, **VIT)
+    copies = 2 * (call["w1"].numel() + call["w2"].numel()) / ROWS  # which eager keeps too
     with actfuse.force_path("whole"), torch.autocast(device.type, torch.bfloat16):
-        assert bytes_kept_per_token(actfuse.norm_mlp, call) == 768
+        assert bytes_kept_per_token(actfuse.norm_mlp, call) - copies == 384 + 4
 
 
-@pytest.mark.parametrize(("op", "backward"), [("mlp", 3), ("norm_mlp", 4)])
-def test_launches_on_the_whole_path(device, op, backward):
-    with actfuse.force_path("whole"), record_launches() as launches:
-        results(getattr(actfuse, op), make(op, device, torch.bfloat16, **VIT))
-    assert launches[0].name == "whole_forward_kernel"
-    assert len(launches) == 1 + backward
+WHOLE = ["whole_forward_kernel", "whole_backward_kernel", "weight_grads_kernel", "sum_rows_kernel"]
+
+
+@pytest.mark.parametrize("op", ["mlp", "norm_mlp"])
+def test_launches_on_the_whole_path(device, op):
+    """LayerScale and a scalar parameter add none, and fp32 weights add one."""
+    call = make(op, device, act="prelu", per_unit=False)
+    for autocast, casts in ((None, []), (torch.bfloat16, ["sum_rows_kernel"])):
+        with actfuse.force_path("whole"), record_launches() as launches:
+            results(getattr(actfuse, op), call, autocast)
+        assert [launch.name for launch in launches] == casts + WHOLE
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_weights_cast_once_for_many_calls(device, compiled):
+    torch._dynamo.reset()
+    layers = [actfuse.FusedMlp(24, 40, device=device) for _ in range(3)]
+    x = torch.randn(5, 24, device=device, dtype=torch.bfloat16, requires_grad=True)
+
+    def run(layer, x):
+        return layer(x)
+
+    if compiled:
+        run = torch.compile(run, backend="aot_eager", fullgraph=True)
+    weights = [layer.weight for mlp in layers for layer in (mlp.fc1, mlp.fc2)]
+
+    def step():
+        with actfuse.force_path("whole"), torch.autocast(device.type, torch.bfloat16):
+            y = run(layers[2], run(layers[1], run(layers[0], x)))
+        return y, torch.autograd.grad(y.sum(), weights)
+
+    for _ in range(2):  # the second step must see the new weights, and compile nothing
+        with (
+            torch._dynamo.config.patch(error_on_recompile=True),
+            actfuse.cast_weights_once(weights, torch.bfloat16),
+            record_launches() as launches,
+        ):
+            found = step()
+            copies = {vars(weight)["_actfuse_copy"].data_ptr() for weight in weights}
+        assert len(launches) == 3 * len(WHOLE)
+        assert {launch.arguments["w1_ptr"].data_ptr() for launch in launches[:3]} <= copies
+        with torch.compiler.set_stance("force_eager"):
+            torch.testing.assert_close(found, step(), rtol=0, atol=0)
+        weights[0].detach().mul_(2)
 
 
 @pytest.mark.parametrize("path", ["whole", "epilogue"])

@@ -1,6 +1,5 @@
 """Every op on every path against the bound for sums, on ragged shapes."""
 
-import itertools
 from functools import partial
 
 import pytest
@@ -9,7 +8,6 @@ import torch
 import actfuse
 from actfuse.activations import get_activation
 from actfuse.arguments import checked_spec
-from actfuse.dispatch.candidates import candidates
 from actfuse.dispatch.examples import OP_TENSORS, example_spec
 from actfuse.dispatch.plans import PATHS, Plan
 from actfuse.kernels.launch import record_launches
@@ -17,11 +15,11 @@ from actfuse.ops import routing
 from actfuse.reference import evaluate
 from actfuse.spec import Tensors
 from cases import DTYPES, ROUTES, assert_as_accurate, check, make, results, three_ways
+from example_layers import candidate_plans
 
 STUDY_WIDTHS = (96, 192, 384)
 BACKWARD_KERNEL = {
-    "whole": "stored_weight_grads_kernel",
-    "recompute": "recomputed_weight_grads_kernel",
+    "whole": "weight_grads_kernel",
     "epilogue": "epilogue_backward_kernel",
     "simple": "bias_act_backward_kernel",
 }
@@ -51,17 +49,11 @@ def test_programs_that_walk_several_row_tiles(device, gpu_tiles):
     check("norm_mlp", make("norm_mlp", device, lead=(3, 27), width=512, hidden=16), "simple")
 
 
-def candidate_plans(layer, arch):
-    """Each forward and each backward candidate at least once."""
-    forward, backward = candidates(layer, arch)
-    count = max(len(forward), len(backward))
-    pairs = zip(itertools.cycle(forward), itertools.cycle(backward))
-    return [str(Plan(*pair)) for pair in itertools.islice(pairs, count)]
-
-
 def study_plans(archs, op, act="gelu", **flags):
     layers = [example_spec(op, act, w, 2 * w, torch.bfloat16, **flags) for w in STUDY_WIDTHS]
-    return [(a.width, plan) for a in layers for arch in archs for plan in candidate_plans(a, arch)]
+    return [
+        (a.width, str(plan)) for a in layers for arch in archs for plan in candidate_plans(a, arch)
+    ]
 
 
 @pytest.mark.parametrize(("width", "plan"), study_plans([90, 80], "norm_mlp"))
@@ -98,13 +90,6 @@ def test_every_candidate_at_full_size(op, dtype, options, width, plan):
     with actfuse.force_path(plan):
         again = results(getattr(actfuse, op), call, autocast)
     torch.testing.assert_close(again, first, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("act", ["sigmoid", "swish_beta"])
-def test_weight_gradients_without_transients(device, act):
-    plan = "whole:32x32x64w4s2 recompute:32x32x0w4s2:16x32x0w4s2"
-    call = make("mlp", device, torch.bfloat16, lead=(75,), out_width=50, act=act)
-    assert "recomputed_weight_grads_kernel" in check("mlp", call, plan)
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -187,6 +172,15 @@ def test_layer_norm_keeps_its_digits_far_from_zero(device, path):
     check("norm_mlp", call | {"eps": 0.0}, path, autocast=torch.float16)
 
 
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.parametrize("path", PATHS)
+def test_a_norm_weight_of_zero(device, path, autocast):
+    call = make("norm_mlp", device, lead=(5, 13))
+    for zeros in (slice(None, None, 2), slice(None)):
+        call["norm_weight"].detach()[zeros] = 0
+        check("norm_mlp", call, path, autocast)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("path", PATHS)
 def test_rms_norm(device, path, dtype):
@@ -225,9 +219,7 @@ def test_layer_norm_of_constant_rows(device, path):
     assert_as_accurate(fused, eager, truth)
 
 
-@pytest.mark.parametrize(
-    "plan", ["whole", "epilogue", "simple", "simple recompute:16x16x0w4s1:16x16x0w4s1"]
-)
+@pytest.mark.parametrize("plan", PATHS)
 def test_padding_never_reaches_a_sum(device, plan):
     """The rows past the end see z = bias, which overflows here while no real row does."""
     call = make("mlp", device, lead=(5,), act="expm1_rational")

@@ -13,7 +13,7 @@ from triton.runtime.errors import OutOfResources
 
 import actfuse
 from actfuse.dispatch import devices, search, selection, tables
-from actfuse.dispatch.candidates import Candidates, interpreter_candidates
+from actfuse.dispatch.candidates import interpreter_candidates
 from actfuse.dispatch.examples import example_spec
 from actfuse.dispatch.plans import Plan
 from actfuse.kernels import whole_backward, whole_forward
@@ -44,8 +44,7 @@ def gpu(cold, monkeypatch):
         return state.cost.get(work.args[-1].path, 3)
 
     def one_per_path(spec, arch):
-        sides = interpreter_candidates(spec, 64)
-        return Candidates(*([step for step in side if step.path != "recompute"] for side in sides))
+        return interpreter_candidates(spec, 64)
 
     monkeypatch.setattr(selection, "INTERPRETED", False)
     monkeypatch.setattr(selection, "candidates", one_per_path)
@@ -133,7 +132,7 @@ def test_a_transposed_weight_goes_to_cublas_without_a_search(gpu):
 
 @pytest.mark.parametrize(
     "step",
-    ["whole:0x64x96w4s2", "whole:100x64x96w4s2", "whole:64x64x0w4s2", "epilogue:64x64x24w4s2"],
+    ["whole:0x64x96w4s2", "whole:100x64x96w4s2", "whole:64x64w4s2r8", "epilogue:64x64x24w4s2"],
 )
 def test_impossible_tiles_are_refused(step):
     with pytest.raises(ValueError, match="powers of two"):
@@ -201,6 +200,15 @@ def test_a_plan_that_does_not_fit_is_abandoned_by_name(gpu, too_large_in, monkey
     assert paths_chosen() == (["simple", "whole"] if forward_failed else ["whole", "simple"])
 
 
+@pytest.mark.filterwarnings("ignore:actfuse takes the simple path")
+@pytest.mark.parametrize("too_large_in", [whole_forward, whole_backward])
+def test_the_simple_path_can_take_over_the_normalised_input(gpu, too_large_in, monkeypatch):
+    call = make("norm_mlp", "cpu", lead=(5, 13))
+    check("norm_mlp", call, autocast=torch.bfloat16)
+    monkeypatch.setattr(too_large_in, "launch", too_large)
+    assert "norm_forward_kernel" in check("norm_mlp", call, autocast=torch.bfloat16)
+
+
 @pytest.mark.parametrize("too_large_in", [whole_forward, whole_backward])
 def test_a_forced_plan_that_does_not_fit_raises(device, too_large_in, monkeypatch):
     monkeypatch.setattr(too_large_in, "launch", too_large)
@@ -231,12 +239,31 @@ def test_stored_plans_do_not_outlive_a_change_in_the_code(source, tmp_path):
 
 
 def test_a_forced_plan_gives_way_where_it_does_not_apply(device):
+    with actfuse.force_path("whole:16x16w4s1 whole:16x16w4s1:16x16w4s1"):
+        names = check("mlp", make("mlp", device, width=200))
+    assert {"epilogue_forward_kernel", "epilogue_backward_kernel"} <= set(names)
+
+
+def test_plans_as_version_0_1_0_wrote_them(device):
     plan = "whole:16x16x32w4s1 recompute:16x16x0w4s1:16x16x0w4s1"
-    names = check("mlp", make("mlp", device, gated=True), plan)
-    assert "stored_weight_grads_kernel" in names
+    assert "weight_grads_kernel" in check("mlp", make("mlp", device), plan)
 
 
-@pytest.mark.parametrize("path", ["fast", "whole:1x2 simple", "simple whole:16x16x0w4s1"])
+@pytest.mark.parametrize(("kernel_time", "path"), [(1, "whole"), (4, "simple")])
+def test_the_search_chooses_between_the_attention_kernel_and_sdpa(gpu, kernel_time, path):
+    gpu.cost = {"whole": kernel_time}
+    qkv, bias = torch.randn(4, 5, 96).half(), torch.randn(2, 2, 5, 5, requires_grad=True)
+    actfuse.attention(qkv, 2, bias=bias)
+    assert paths_chosen() == [path, path] and {step.path for step in gpu.timed} == {
+        "whole",
+        "simple",
+    }
+    with record_launches() as launches:
+        actfuse.attention(qkv, 2, bias=bias)
+    assert bool(launches) == (path == "whole")
+
+
+@pytest.mark.parametrize("path", ["fast", "whole:1x2 simple", "simple epilogue"])
 def test_an_unknown_path_is_refused(path):
     with pytest.raises(ValueError, match="whole, epilogue, simple"), actfuse.force_path(path):
         pass

@@ -40,5 +40,5 @@ def test_exported_programs(device, name):
 def test_plan_table():
     table = read_table(SAMPLES / "plans.json")
     few, many = table["192x384x192 float32>bfloat16 normed gelu"]
-    assert (few.forward.configs[0].block_k, many.forward.configs[0].block_out) == (64, 192)
+    assert (few.forward.configs[0].block_k, many.forward.configs[0].block_n) == (64, 64)
     assert many.backward.configs[1].num_stages == 4

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import actfuse
 from actfuse.kernels.launch import record_launches
@@ -64,6 +64,13 @@ def forward_context(device: torch.device, precision: Precision) -> Iterator[None
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
+def _mlp_weights(*models: nn.Module) -> list[Tensor]:
+    """Those that the kernels read, and so want in the matmuls' type."""
+    modules = [module for model in models for module in model.modules()]
+    mlps = [module for module in modules if isinstance(module, actfuse.FusedMlp)]
+    return [layer.weight for mlp in mlps for layer in (mlp.fc1, mlp.fc2)]
+
+
 def _region(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
@@ -84,6 +91,7 @@ class TrainingStep:
         self.precision = config.precision or default_precision(device)
         self.normalise = Normalise(dataset.mean, dataset.std, config.input_scale).to(device)
         self.objective = self._build_objective(config, dataset)
+        self._fused_weights = _mlp_weights(self.objective.model, self.objective.output_model)
 
         self.backend = actfuse.backend(device) if config.fused_act else "eager"
         on_gpu = device.type == "cuda" and self.backend != "triton-interpreter"
@@ -165,7 +173,8 @@ class TrainingStep:
     def _backward(self, values: Values) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
         images, labels, draws, drops = self._inputs
         keep = self.objective.model.keep_from(drops.transpose(0, 1).flatten(0, 1))
-        with forward_context(self.device, self.precision):
+        casts = actfuse.cast_weights_once(self._fused_weights, DTYPES[self.precision])
+        with forward_context(self.device, self.precision), casts:
             loss, outputs = self.objective.loss(images, labels, draws, keep, values, self.run)
         gradients = torch.autograd.grad(loss * self.loss_scale, self.objective.optimizer.parameters)
         return loss.detach(), outputs, gradients

@@ -1,6 +1,6 @@
 """Which paths apply to a layer, and the tile sizes that are worth timing on each GPU.
 
-tests/kernels/test_compiled.py checks that each candidate for the study's shapes uses the tensor
+tests/emulator/test_sass.py checks that each candidate for the study's shapes uses the tensor
 cores, and fits the shared memory and the registers of its GPU.
 """
 
@@ -73,17 +73,19 @@ def _hopper_whole_steps(spec: Spec) -> Candidates:
     gates, narrow = 2 if spec.gated else 1, _widest(spec) <= 96
     large = TileConfig(block_m=128, block_n=64 // gates, num_warps=8)
     small = TileConfig(block_m=64, block_n=64 // gates if narrow else 32)
-    forward = [large._replace(max_registers=TWO_BLOCKS) if narrow else large, small]
+    # Two programs fit on an SM only with narrow rows and half the tile.
+    capped = large._replace(block_n=32 // gates, max_registers=TWO_BLOCKS)
+    forward = [capped, large, small] if narrow else [large, small]
 
     large_dw = TileConfig(block_m=64, block_n=128, num_warps=8, num_stages=4)
     small_dw = TileConfig(block_m=64, block_n=64)
-    large_dx = TileConfig(block_m=128, block_n=32 // gates, num_warps=8)
+    large_dx = capped._replace(max_registers=None)
     small_dx = TileConfig(
         block_m=64, block_n=32 // gates, num_stages=3 if narrow or spec.gated else 2
     )
     backward = [(large_dx, large_dw), (small_dx, small_dw)]
-    if narrow:  # two programs on an SM, or one with tiles twice as wide
-        backward[:1] = [(large_dx._replace(max_registers=TWO_BLOCKS), large_dw), (large, large_dw)]
+    if narrow:
+        backward[:1] = [(capped, large_dw), (large, large_dw)]
     # Rows of an odd width cannot be copied asynchronously. That is slow, and for such a loop the
     # ptxas of Triton 3.6 can build a wgmma descriptor from registers that it never wrote.
     if spec.width % 2 or spec.out_width % 2 or spec.hidden % 2:

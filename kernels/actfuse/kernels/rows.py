@@ -199,7 +199,7 @@ def normalise(
 def norm_weight_backward(
     dinput: "Tiles", norm_weight_ptr: tl.tensor, WIDTH: tl.constexpr, NORM: tl.constexpr
 ) -> "Tiles":
-    """g = dinput * weight, minus its mean for LayerNorm. `dinput` is the gradient of fc1's input."""
+    """g = dinput * weight, minus its mean for LayerNorm. `dinput` belongs to fc1's input."""
     g = affine(dinput, norm_weight_ptr, None, WIDTH)
     if NORM == "layer":
         g = _centred(g, WIDTH)

@@ -16,7 +16,7 @@ from actfuse.dispatch import devices, search
 from actfuse.dispatch.candidates import Candidates
 from actfuse.dispatch.plans import Plan
 from actfuse.offline import SHARED_MEMORY
-from actfuse.spec import Spec
+from actfuse.spec import AnySpec
 from ptx_emulator import ptx, scheduler
 from ptx_emulator.memory import GlobalMemory
 from ptx_emulator.threads import WARP, Launch
@@ -50,10 +50,13 @@ class Gpu:
     def get_device_properties(self, device: int) -> dict[str, int]:
         return {"max_shared_mem": SHARED_MEMORY[device]}
 
-    def load_binary(self, name: str, *_: Any) -> tuple[None, None, int, int, int]:
-        """No handles, no count of registers or spills, and the usual limit on threads."""
+    def load_binary(self, name: str, *_: Any) -> tuple[str, str, int, int, int]:
+        """Two handles, no count of registers or spills, and the usual limit on threads."""
         assert not self.is_capturing, f"{name} was loaded during a graph capture"
-        return None, None, 0, 0, 1024
+        return name, name, 0, 0, 1024
+
+    def unload_module(self, handle: str) -> None:
+        pass
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
         path = get_cache_manager(metadata.hash).get_file(f"{metadata.name}.ptx")
@@ -112,7 +115,7 @@ def _run(kernel: ptx.Kernel, programs: int, metadata: Any, values: list[Any]) ->
 
 
 def _first_candidates(
-    spec: Spec, device: torch.device, rows: int, steps: Candidates
+    spec: AnySpec, device: torch.device, rows: int, steps: Candidates
 ) -> tuple[Plan, Plan]:
     """In the place of the search, since nothing here can be timed."""
     return (steps.first_plan("whole"),) * 2
