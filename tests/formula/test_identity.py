@@ -128,14 +128,14 @@ every = (
 assert offline.resources(offline.bias_act_launches(every, torch.float32)[0]).count_of("MUFU")
 
 
-def code(act):
-    return offline.resources(offline.bias_act_launches(act)[0]).opcodes
+def exponentials(act):
+    return offline.resources(offline.bias_act_launches(act)[0]).count_of("MUFU.EX2")
 
 
 actfuse.define_activation("changing", "x sigmoid(2x)")
-first = code("changing")
+first = exponentials("changing")
 actfuse.define_activation("changing", "x sigmoid(2x) + sigmoid(3x)")
-assert code("changing")["MUFU.EX2"] == 2 * first["MUFU.EX2"]
+assert exponentials("changing") == 2 * first
 """
 
 

@@ -37,7 +37,31 @@ def test_reads_formulas_as_people_type_them(typed, canonical):
     ("text", "problem", "under_caret"),
     [
         ("x * tahn(x)", "unknown name 'tahn' .did you mean 'tanh'", "t"),
-        ("atanh(x)", "unknown name 'atanh'", "a"),
+        ("asin(x)", "unknown name 'asin' .known functions", "a"),
+        ("x sigmod(x)", "did you mean 'sigmoid'", "s"),
+        ("b x", "unknown name 'b' .*declare it at the end: '; b = 1'", "b"),
+        ("s relu(x) + c; s = 1, b = 0", "unknown name 'c'", "c"),
+        ("a x + b; b = 0", "each needs its initial value", "a"),
+        ("alpha x + beta", "each needs its initial value", "a"),
+        ("e x; e = 2", "already taken", "e"),
+        ("b x; b = 2, b = 3", "already taken", "b"),
+        ("b x; b = 1/3", "a plain number", "/"),
+        ("sigma(x - 1); sigma = 2", "ambiguous", "("),
+        ("tanh^-1(x)", "ambiguous", "-"),
+        ("tanh⁻¹(x)", "ambiguous", "⁻"),
+        ("√2x", "ambiguous", "x"),
+        ("x √2/π", "ambiguous", "/"),
+        (r"\sqrt[3]{x}", r"expected '\('", "["),
+        (r"\sin x^2", "ambiguous", "^"),
+        (r"\frac12 x", "expected '.' or", "1"),
+        ("a[0] + x", "ambiguous", "["),
+        ("2½x", "expected a number", "2"),
+        ("x * ~(x > 0)", "expected a number", "~"),
+        ("f(z) = z + x", "the variable is 'z'", "x"),
+        ("leaky_relu(x, slope=2)", "expected 'negative_slope'", "s"),
+        ("relu(x, 2)", r"expected '\)'", ","),
+        ("clamp(x)", "expected ','", ")"),
+        ("x + celu(x, 0)", "divisor of zero", "c"),
         ("2 * X", "did you mean 'x'", "X"),
         ("x + * 2", "expected a number", "*"),
         ("tanh(x]", r"expected '\)'", "]"),
@@ -62,7 +86,7 @@ def test_reads_formulas_as_people_type_them(typed, canonical):
         ("(-2)^x", "must be positive", "-"),
         ("__import__('os').getcwd()", "unknown name '__import__'", "_"),
         ("x.real", "expected an operator", "."),
-        ("x if x else 0", "unknown name 'if'", "i"),
+        ("x if x else 0", "expected '<'", "e"),
         ("x\x00", "expected an operator", " "),
     ],
 )
@@ -71,6 +95,25 @@ def test_an_error_points_at_the_place(text, problem, under_caret):
         get_activation(text)
     _, shown, caret = str(caught.value).split("\n")
     assert shown[caret.index("^")] == under_caret
+
+
+@pytest.mark.parametrize(
+    "name", ["sinc", "cot", "erfi", "softmax", "hsigmoid", "gelu_new", "rrelu"]
+)
+def test_another_function_is_never_offered_as_a_spelling(name):
+    with pytest.raises(ValueError, match="unknown name") as caught:
+        parse(f"{name}(x)")
+    assert "did you mean" not in str(caught.value)
+
+
+def test_sixteen_parameters_and_no_more():
+    def polynomial(n):
+        terms, values = (f"c{i} x^{i}" for i in range(n)), (f"c{i} = {i}" for i in range(n))
+        return f"{' + '.join(terms)}; {', '.join(values)}"
+
+    assert list(parse(polynomial(16)).params.values()) == list(range(16))
+    with pytest.raises(ValueError, match="at most 16 parameters"):
+        parse(polynomial(17))
 
 
 def test_a_bare_word_is_an_unknown_activation():
@@ -85,11 +128,12 @@ def test_a_bare_word_is_an_unknown_activation():
         lambda n: "tanh(" * n + "x" + ")" * n,
         lambda n: "-" * n + "x",
         lambda n: "x^" * n + "x",
+        lambda n: "elu(x," * n + "x" + ")" * n,
     ],
 )
 def test_fifty_levels_and_no_more(nest):
     assert parse(parse(nest(50)).text) == parse(nest(50))
-    for levels in (51, 160):
+    for levels in (51, 140):
         with pytest.raises(ValueError, match="more than 50 levels"):
             parse(nest(levels))
 
@@ -104,6 +148,9 @@ def test_a_thousand_characters_and_no_more():
 def test_a_rewrite_that_doubles_at_each_level_is_refused():
     with pytest.raises(ValueError, match="over 2,000 parts"):
         get_activation("log(e^x + e^" * 16 + "x" + ")" * 16)
+    for opening, closing in (("hardswish(", ")"), ("(0 < ", " < 1)")):
+        with pytest.raises(ValueError, match="over 2,000 parts"):
+            get_activation(opening * 16 + "x" + closing * 16)
 
 
 def test_the_deepest_formula_builds_under_the_default_recursion_limit():
@@ -120,36 +167,9 @@ def test_canonical_text_parses_to_the_same_formula(any_formula, data):
 
 
 _PIECES = [
-    *[
-        "x",
-        "a",
-        "e",
-        "1",
-        ".5",
-        "1e9",
-        "(",
-        ")",
-        "|",
-        "+",
-        "-",
-        "*",
-        "/",
-        "^",
-        ",",
-        ";",
-        "=",
-        "<",
-        "tanh",
-        "where",
-        "min",
-        "'",
-        "\\",
-        "#",
-        "_",
-        "é",
-    ],
-    " ",
-    "\n",
+    *"xaeb1()[]{}|+-*/^,;=<&",
+    *[".5", "1e9", "tanh", "where", "min", "elu", " if ", " else ", " or "],
+    *["'", "\\", "#", "_", "é", "²", "₁", "√", "β", r"\frac", r"\sin", r"\begin{cases}", " ", "\n"],
 ]
 
 

@@ -3,16 +3,21 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import actfuse
 from actfuse.accuracy import activation_errors, probe_inputs
 from actfuse.activations import get_activation
-from actfuse.activations.formula.codegen import kernel_in_torch, outputs_of, reference_function
-from actfuse.activations.formula.definitions import DEFINITIONS
+from actfuse.activations.formula.definitions import DEFINITIONS, DERIVED, PRIMITIVES
+from actfuse.activations.formula.kernel_code import KernelCode
 from actfuse.activations.formula.precise import evaluate, mp
+from actfuse.activations.formula.precision import cheap_functions
+from actfuse.activations.formula.reference_code import reference_function
 from actfuse.activations.formula.rewrite import stable_form
+from actfuse.activations.formula.simulation import simulate
+from actfuse.activations.formula.symbols import PARAMS, name_of, rebuild, with_derivatives
 from actfuse.activations.formula.syntax import parse
 from actfuse.kernels.launch import record_launches
 
@@ -30,14 +35,42 @@ def run(op, act, z, a=None):
 def truth(text, points, a):
     """The same by central differences in 512 bits, and whether every point is free of kinks."""
     tree, h, a = parse(text).tree, mp.ldexp(1, -100), mp.mpf(a)
+
+    def f(x, a):
+        return evaluate(tree, x, {"a": a})
+
     rows = []
     for x in map(mp.mpf, points.tolist()):
-        value = evaluate(tree, x, a)
-        slopes = [(evaluate(tree, x + h, a) - value) / h, (evaluate(tree, x, a + h) - value) / h]
-        lefts = [(value - evaluate(tree, x - h, a)) / h, (value - evaluate(tree, x, a - h)) / h]
+        value = f(x, a)
+        slopes = [(f(x + h, a) - value) / h, (f(x, a + h) - value) / h]
+        lefts = [(value - f(x - h, a)) / h, (value - f(x, a - h)) / h]
         smooth = all(abs(left - right) < 1e-9 for left, right in zip(lefts, slopes, strict=True))
         rows.append([float(v) if smooth else math.nan for v in (value, *slopes)])
     return torch.tensor(rows, dtype=torch.float64).T
+
+
+def evaluated(derivative, z, a):
+    """A symbolic derivative in float64. The slopes of built-ins, which it names, by autograd."""
+
+    def slope(name, u):
+        u = u.detach().requires_grad_()
+        return torch.autograd.grad(get_activation(name).reference(u, None).sum(), u)[0]
+
+    slopes = {}
+
+    def as_param(part):
+        if name_of(part) == "slope":
+            inner = part.args[0]
+            values = slope(name_of(inner), run_reference(inner.args[0]))
+            slopes[PARAMS[1 + len(slopes)]] = values
+            return list(slopes)[-1]
+        return part.args[0] if name_of(part) == "group" else part
+
+    def run_reference(expr):
+        params = [a, *slopes.values(), a]
+        return reference_function(expr, len(params))(z, params) + z * 0
+
+    return run_reference(rebuild(derivative, as_param))
 
 
 POINTS = torch.tensor([-2.31, -0.77, -0.013, 0.21, 0.93, 1.87])
@@ -52,11 +85,12 @@ def test_rewriting_and_both_derivatives_agree_with_high_precision(defined_formul
     value = stable_form(parse(text))
     z = POINTS.double().requires_grad_()
     a = torch.full_like(z, 0.75).requires_grad_()
-    y = reference_function(value, True)(z, a) + z * 0
-    eager = y, *torch.autograd.grad(y.sum(), [z, a], materialize_grads=True)
-    for results, digits in ((eager, 1e-8), (kernel_in_torch(outputs_of(value))(z, a), 1e-5)):
-        found = torch.stack([z * 0 + result for result in results])
-        torch.testing.assert_close(found, expected, rtol=digits, atol=digits)
+    y = reference_function(value, 1)(z, a) + z * 0
+    eager = torch.stack([y, *torch.autograd.grad(y.sum(), [z, a], materialize_grads=True)])
+    torch.testing.assert_close(eager, expected, rtol=1e-8, atol=1e-8)
+    _, *derivatives = with_derivatives(value, 1)
+    for derivative, true in zip(derivatives, expected[1:], strict=True):
+        torch.testing.assert_close(evaluated(derivative, z, a), true, rtol=1e-8, atol=1e-8)
 
 
 @pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -136,6 +170,11 @@ def test_a_near_miss_does_not(text):
         "max(0, x) + min(0, a(e^x - 1)); a = 0.5",
         "where(x > 0, log(1 + x), -log(1 - x))",
         "sqrt(relu(x))",
+        "x + sin(ax)^2 / a",
+        "log(1 + relu(x)) + relu(x)^1.5",
+        "asinh(x)",
+        "sinh(x)",
+        "log(cosh(x))",
     ],
 )
 def test_generated_kernels_meet_the_bounds_of_the_built_ins(text, dtype, device):
@@ -254,3 +293,70 @@ def test_an_infinite_gradient_stops_at_a_flat_piece(text, eager, device):
 def test_a_formula_without_a_flat_piece_pays_for_no_select():
     for text in ("x tanh(e^x)", "where(x > 0, x, 0.2x)", "x / sqrt(1 + x^2)"):
         assert not get_activation(text).piecewise
+
+
+@pytest.mark.parametrize("precise", [True, False])
+def test_the_simulation_computes_what_the_kernels_do(precise, device):
+    """Any function of `tl` in a built-in or a primitive must be known to the simulation."""
+    texts = [*actfuse.list_activations(), *(f"{name}(1.5 + sin(x))" for name in PRIMITIVES)]
+    z = torch.tensor(
+        [-5e3, -2.5, -0.125, 0.375, 3.0], dtype=torch.float32 if precise else torch.half
+    )
+    for text in texts:
+        act = get_activation(text)
+        a = None if act.param_init is None else torch.tensor(act.param_init)
+        found = [result.to(z.dtype) for result in simulate(act.kernel, z.float(), a, precise)]
+        expected = [result.cpu() for result in run(actfuse.bias_act, text, z.to(device))]
+        torch.testing.assert_close(found, expected, msg=text)
+
+
+def test_a_cheaper_form_is_used_only_where_its_error_stays_small():
+    def cheap(text):
+        return cheap_functions(KernelCode(with_derivatives(stable_form(parse(text)), 0)))
+
+    assert cheap("x atan(x)") == ["atan"]
+    assert cheap("10 atan(x) - 10") == []  # the error of atan is all that is left at x = tan(1)
+    assert cheap("tanh(x) (10 atan(x) - 10)") == ["tanh"]
+
+
+X = torch.tensor([-4.0, -3, -2, -1, -0.5, -0.3, 0, 0.2, 0.5, 1, 3, 6, 7], dtype=torch.float64)
+IN_TORCH = {
+    **{
+        f"{name}(x)": getattr(F, name, None) or getattr(torch, name)
+        for name in DERIVED.keys() - {"coth", "sech", "csch", "hardmish", "prelu", "swish_beta"}
+    },
+    **{f"{name}(x)": getattr(torch, name) for name in ("sinh", "cosh", "asinh")},
+    "normal_cdf(x)": torch.special.ndtr,
+    "coth(x)": lambda x: 1 / x.tanh(),
+    "sech(x)": lambda x: 1 / x.cosh(),
+    "csch(x)": lambda x: 1 / x.sinh(),
+    "hardmish(x)": lambda x: torch.where(x < -2, 0, torch.where(x < 0, x * (x + 2) / 2, x)),
+    "prelu(x, 0.1)": lambda x: F.leaky_relu(x, 0.1),
+    "swish_beta(x, 2)": lambda x: x * torch.sigmoid(2 * x),
+    "leaky_relu(x, 0.2)": lambda x: F.leaky_relu(x, 0.2),
+    "elu(x, alpha=0.5)": lambda x: F.elu(x, 0.5),
+    "celu(x, 2)": lambda x: F.celu(x, 2),
+    "softplus(x, beta=2)": lambda x: F.softplus(x, 2),
+    "hardtanh(x, max_val=3)": lambda x: F.hardtanh(x, max_val=3),
+    "softshrink(x, 1)": lambda x: F.softshrink(x, 1),
+    "clamp(x, -1.1, 2.2)": lambda x: x.clamp(-1.1, 2.2),
+    "clamp(x, max=2.2)": lambda x: x.clamp(max=2.2),
+    "where(-1 < x <= 1 or x > 3 and x != 7, x, 0)": lambda x: (
+        x * ((x > -1) & (x <= 1) | (x > 3) & (x != 7))
+    ),
+}
+
+
+@pytest.mark.parametrize("text", sorted(IN_TORCH))
+def test_functions_have_pytorchs_values_and_kinks(text, device):
+    x = X.clone().requires_grad_()
+    y = IN_TORCH[text](x)
+    expected = torch.stack([y.detach(), torch.autograd.grad(y.sum(), x)[0]])
+    defined = expected.isfinite().all(0)
+    with warnings.catch_warnings(action="ignore"), record_launches() as launches:
+        for op, z in ((actfuse.reference.bias_act, X), (actfuse.bias_act, X.float().to(device))):
+            found = torch.stack(run(op, text, z)).double().cpu()
+            torch.testing.assert_close(
+                found[:, defined], expected[:, defined], rtol=1e-5, atol=1e-6
+            )
+    assert launches and defined.sum() > 2

@@ -12,7 +12,8 @@ from torch.nn.parameter import is_lazy
 
 from actfuse import _private
 from actfuse.activations import list_activations, stored_activation
-from actfuse.activations.formula.syntax import FormulaError, parse
+from actfuse.activations.formula.syntax import parse
+from actfuse.activations.formula.tree import FormulaError
 from actfuse.children import child, tensor_at
 from actfuse.fusing.layers import Setting, Unfusable, is_opaque, joined
 from actfuse.fusing.tracing import trace

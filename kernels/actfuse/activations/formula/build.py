@@ -8,13 +8,15 @@ from typing import NamedTuple
 import sympy
 
 from actfuse.activations.builtin import BUILT_IN
-from actfuse.activations.formula.codegen import outputs_of, reference_function, triton_function
 from actfuse.activations.formula.guards import keeping_nan, with_tails
+from actfuse.activations.formula.kernel_code import KernelCode
+from actfuse.activations.formula.precision import cheap_functions
 from actfuse.activations.formula.problems import problems
-from actfuse.activations.formula.rewrite import built_in, stable_form
+from actfuse.activations.formula.reference_code import reference_function
+from actfuse.activations.formula.rewrite import same_built_in, stable_form
 from actfuse.activations.formula.samples import Sample, kernel_samples, reference_samples, truths
-from actfuse.activations.formula.symbols import ZERO, Expr, X, name_of
-from actfuse.activations.formula.syntax import Formula, FormulaError
+from actfuse.activations.formula.symbols import ZERO, Expr, name_of, with_derivatives
+from actfuse.activations.formula.tree import Formula, FormulaError
 from actfuse.spec import Activation
 
 
@@ -32,39 +34,41 @@ def build(formula: Formula) -> Built:
 
 
 def _build(formula: Formula) -> Built:
-    value = stable_form(formula)
+    value, count = stable_form(formula), len(formula.params)
+    if count > 1:
+        raise FormulaError(f"the kernels take one learnable parameter, found {count}")
+    init = next(iter(formula.params.values()), None)
     known = truths(formula)
     if all(sample.truth is None for sample in known):
         raise FormulaError(f"the formula {formula.text} is undefined for every x")
-    for name, same in BUILT_IN.items():
-        if value == built_in(name, X) and (same.param_init is None) == (formula.a is None):
-            found = problems(formula, kernel_samples(value, formula, known))
-            return Built(replace(same, name=formula.text, param_init=formula.a), found)
+    if same := same_built_in(value, count):
+        found = problems(formula, kernel_samples(value, formula, known))
+        return Built(replace(BUILT_IN[same], name=formula.text, param_init=init), found)
 
-    _, by_x, by_a = outputs_of(value)
-    piecewise = _has_flat_piece(by_x) or _has_flat_piece(by_a)
-    without_gradient = ("a",) if formula.a is not None and by_a == 0 else ()
+    _, by_x, *by_params = with_derivatives(value, count)
+    piecewise = any(map(_has_flat_piece, (by_x, *by_params)))
+    stuck = [name for name, slope in zip(formula.params, by_params, strict=True) if slope == 0]
     value = keeping_nan(value, formula)
 
     def guarded_form(
         measure: Callable[..., list[Sample]],
     ) -> tuple[Expr, list[Sample], list[Sample]]:
         before = measure(value, formula, known)
-        guarded = with_tails(value, before) if formula.a is None else value
+        guarded = value if count else with_tails(value, before)
         return guarded, before, before if guarded == value else measure(guarded, formula, known)
 
     # Guarded separately: autograd multiplies in another order, and may need a guard that the
     # kernel does not.
     eager, _, eager_samples = guarded_form(reference_samples)
     fused, unguarded, samples = guarded_form(kernel_samples)
-    outputs = outputs_of(fused)
+    outputs = with_derivatives(fused, count)
     if not any(sample.is_inexact(0) or sample.hides_overflow() for sample in unguarded):
         outputs[0] = value  # only the derivative needs the guard, so forward skips it
     worst = [e if e.is_broken() else k for e, k in zip(eager_samples, samples, strict=True)]
-    reference = reference_function(eager, formula.a is not None)
-    kernel = triton_function(outputs)
-    activation = Activation(formula.text, reference, kernel, formula.a, piecewise)
-    return Built(activation, problems(formula, worst), without_gradient)
+    code = KernelCode(outputs)
+    kernel = code.function(() if count else cheap_functions(code))
+    activation = Activation(formula.text, reference_function(eager, count), kernel, init, piecewise)
+    return Built(activation, problems(formula, worst), tuple(stuck))
 
 
 def _has_flat_piece(derivative: Expr) -> bool:
@@ -72,6 +76,6 @@ def _has_flat_piece(derivative: Expr) -> bool:
     for part in sympy.preorder_traversal(derivative):
         if name_of(part) == "where" and ZERO in part.args[1:]:
             return True
-        if name_of(part).startswith("slope") and BUILT_IN[name_of(part.args[0])].piecewise:
+        if name_of(part) == "slope" and BUILT_IN[name_of(part.args[0])].piecewise:
             return True
     return False

@@ -8,18 +8,18 @@ from collections.abc import Iterator
 import sympy
 import torch
 
-from actfuse.activations.formula.codegen import reference_function
 from actfuse.activations.formula.precise import mp
-from actfuse.activations.formula.samples import FAR, POINTS, Sample
+from actfuse.activations.formula.reference_code import reference_function
+from actfuse.activations.formula.samples import FAR, POINTS, Sample, as_argument, initial_params
 from actfuse.activations.formula.symbols import Expr, X, call, choose, number, where
-from actfuse.activations.formula.syntax import Formula
+from actfuse.activations.formula.tree import Formula
 
 
 def keeping_nan(value: Expr, formula: Formula) -> Expr:
     """Makes NaN in give NaN out, if `value` does not: a comparison with NaN is simply false."""
     z = torch.full_like(POINTS, math.nan)
-    a = None if formula.a is None else torch.full_like(z, formula.a)
-    if value.has(X) and reference_function(value, a is not None)(z, a).isnan().all():
+    a = as_argument(initial_params(formula))
+    if value.has(X) and reference_function(value, len(formula.params))(z, a).isnan().all():
         return value
     return where(call("equal", X, X), value, X)
 
@@ -27,7 +27,7 @@ def keeping_nan(value: Expr, formula: Formula) -> Expr:
 def with_tails(value: Expr, samples: list[Sample]) -> Expr:
     """Adds tail guards: where fp32 fails far from zero, uses the function's polynomial asymptote.
 
-    The polynomial is fitted at one value of `a`, so this is only for formulas without it.
+    The polynomial would change with a parameter, so this is only for formulas without any.
     """
     for sign in (1, -1):
         side = [s for s in samples[::sign] if s.x * sign >= FAR]

@@ -1,14 +1,13 @@
 """A formula's value in 512 bits, computed as typed. The fp32 code is checked against it."""
 
-import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mpmath
 
-from actfuse.activations.formula.definitions import DEFINITIONS
-from actfuse.activations.formula.syntax import CONSTANTS, FLOAT32_MAX, Formula, Node, parse, refuse
+from actfuse.activations.formula.syntax import definition
+from actfuse.activations.formula.tree import CONSTANTS, FLOAT32_MAX, Formula, Node, refuse
 
 Real = Any  # an mpf of the context below
 
@@ -59,6 +58,8 @@ _OPERATIONS: dict[str, Callable[..., Real]] = {
     ">=": operator.ge,
     "==": operator.eq,
     "!=": operator.ne,
+    "and": lambda *tests: all(tests),
+    "or": lambda *tests: any(tests),
     "exp": _exp,
     "expm1": lambda u: _exp(u) - 1,
     "log": _log,
@@ -68,6 +69,10 @@ _OPERATIONS: dict[str, Callable[..., Real]] = {
     "sin": lambda u: mp.sin(u) if abs(u) < _HUGE else mp.nan,
     "cos": lambda u: mp.cos(u) if abs(u) < _HUGE else mp.nan,
     "atan": mp.atan,
+    "sinh": lambda u: (_exp(u) - _exp(-u)) / 2,
+    "cosh": lambda u: (_exp(u) + _exp(-u)) / 2,
+    "asinh": mp.asinh,
+    "normal_cdf": lambda u: mp.ncdf(u) if abs(u) < 28 else mp.mpf(u > 0),
     "erf": lambda u: mp.erf(u) if abs(u) < 20 else mp.sign(u),
     "tanh": lambda u: mp.tanh(u) if abs(u) < 200 else mp.sign(u),
     "min": min,
@@ -75,24 +80,23 @@ _OPERATIONS: dict[str, Callable[..., Real]] = {
 }
 
 
-@functools.cache
-def _definition(name: str) -> Node:
-    return parse(DEFINITIONS[name][0]).tree
-
-
-def evaluate(node: Node, x: Real = None, a: Real = None) -> Real:
+def evaluate(node: Node, x: Real = None, params: Mapping[str, Real] | None = None) -> Real:
     """Raises `Undefined` outside the domain, and gives NaN where even 512 bits cannot tell."""
+    if node.op == "param":
+        return mp.mpf((params or {})[node.name])
     if not node.args:
-        return {"x": x, "a": a}.get(node.op, mp.mpf(CONSTANTS.get(node.op, node.value)))
+        return x if node.op == "x" else mp.mpf(CONSTANTS.get(node.op, node.value))
     if node.op == "where":
         condition, then, otherwise = node.args
-        return evaluate(then if evaluate(condition, x, a) else otherwise, x, a)
-    args = [evaluate(arg, x, a) for arg in node.args]
+        return evaluate(then if evaluate(condition, x, params) else otherwise, x, params)
+    args = [evaluate(arg, x, params) for arg in node.args]
     if node.op == "^":
         return _power(args[0], args[1], node.args[1].is_constant)
     if node.op in _OPERATIONS:
         return _OPERATIONS[node.op](*args)
-    return evaluate(_definition(node.op), args[0], a)
+    body = definition(node.op, len(args))
+    options = body.params | dict(zip(body.params, args[1:], strict=False))
+    return evaluate(body.tree, args[0], options)
 
 
 def constant(node: Node, formula: Formula) -> float:

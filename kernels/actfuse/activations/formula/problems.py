@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from actfuse.activations.formula.precise import Real, Undefined, evaluate, mp
 from actfuse.activations.formula.samples import POINTS, Sample
-from actfuse.activations.formula.syntax import Formula, Node
+from actfuse.activations.formula.tree import Formula, Node
 
 ACCURATE_TO = 30.0  # accuracy is checked up to this |x|
 FINITE_TO = 65504.0  # and NaN or infinity is reported up to this one
@@ -15,17 +15,16 @@ FINITE_TO = 65504.0  # and NaN or infinity is reported up to this one
 
 def problems(formula: Formula, samples: list[Sample]) -> list[str]:
     """Phrases that follow the formula in a sentence."""
-    a = None if formula.a is None else mp.mpf(formula.a)
 
     def is_defined(x: float) -> bool:
         try:
-            evaluate(formula.tree, mp.mpf(x), a)
+            evaluate(formula.tree, mp.mpf(x), formula.params)
         except Undefined:
             return False
         return True
 
     gaps = [_describe_gap(run, is_defined) for run in _runs(samples, _is_undefined)]
-    gaps += [f"x = {x:g}" for x in _poles(formula.tree, a)]
+    gaps += [f"x = {x:g}" for x in _poles(formula)]
     found = [f"is undefined for {' and '.join(list(dict.fromkeys(gaps))[:4])}"] if gaps else []
     tests: dict[str, Callable[[Sample], bool]] = {
         "is not finite in float32": lambda s: s.is_broken(0),
@@ -82,17 +81,17 @@ def _describe_gap(run: list[float], is_defined: Callable[[float], bool]) -> str:
     return f"x = {low:g}" if low == high else f"{low:g} {sign(low)} x {sign(high)} {high:g}"
 
 
-def _poles(tree: Node, a: Real) -> list[float]:
+def _poles(formula: Formula) -> list[float]:
     """Points between the samples at which a divisor passes through zero."""
 
     def value(node: Node, x: float) -> Real:
         try:
-            return evaluate(node, mp.mpf(x), a)
+            return evaluate(node, mp.mpf(x), formula.params)
         except Undefined:
             return mp.nan
 
     found = []
-    for divisor in dict.fromkeys(_divisors(tree)):
+    for divisor in dict.fromkeys(_divisors(formula.tree)):
         at = functools.cache(functools.partial(value, divisor))
         pairs = [(x, y) for x, y in itertools.pairwise(POINTS.tolist()) if at(x) * at(y) < 0]
         for left, right in sorted(pairs, key=lambda pair: abs(pair[0]))[:4]:

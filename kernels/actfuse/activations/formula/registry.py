@@ -12,7 +12,9 @@ import warnings
 
 from actfuse._private import constant_for_dynamo
 from actfuse.activations.builtin import BUILT_IN
-from actfuse.activations.formula.syntax import FormulaError, is_reserved, parse
+from actfuse.activations.formula.names import can_name_activation, function_named
+from actfuse.activations.formula.syntax import parse
+from actfuse.activations.formula.tree import FormulaError
 from actfuse.spec import Activation
 
 
@@ -41,7 +43,7 @@ def define_activation(name: str, formula: str, *, a: float | None = None) -> str
         raise TypeError(f"name and formula must be strings, found {found}")
     if not _WORD.fullmatch(name):
         raise ValueError(f"name must be a word of up to 64 letters, digits and _, found {name!r}")
-    if is_reserved(name):
+    if not can_name_activation(name):
         raise ValueError(f"name must not be that of a built-in activation or function: {name!r}")
     if formula in BUILT_IN:
         formula += "(x)"
@@ -84,8 +86,10 @@ def _key(text: str, stored: bool) -> str:
 
 def _build(text: str) -> str:
     if _WORD.fullmatch(text) and text not in ("x", "ax"):
+        function = function_named(text)
+        example = f"{function}(x)" if function else "x * tanh(x)"
         raise ValueError(
-            f"unknown activation {text!r}: act must be a formula in x, such as 'x * tanh(x)', "
+            f"unknown activation {text!r}: act must be a formula in x, such as {example!r}, "
             f"or one of {', '.join([*BUILT_IN, *_texts])}"
         )
     formula = parse(text)

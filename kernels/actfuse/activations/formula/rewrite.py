@@ -7,18 +7,19 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 import sympy
 
 from actfuse.activations.builtin import BUILT_IN
-from actfuse.activations.formula.definitions import DEFINITIONS
+from actfuse.activations.formula.definitions import DEFINITIONS, DERIVED
 from actfuse.activations.formula.precise import constant
 from actfuse.activations.formula.symbols import (
     HALF,
     ONE,
+    PARAMS,
     ZERO,
-    A,
     Expr,
     X,
     call,
@@ -27,11 +28,18 @@ from actfuse.activations.formula.symbols import (
     power,
     where,
 )
-from actfuse.activations.formula.syntax import FLOAT32_MAX, Formula, Node, parse, refuse
+from actfuse.activations.formula.syntax import definition, parse
+from actfuse.activations.formula.tree import (
+    FLOAT32_MAX,
+    MAX_PARTS,
+    Formula,
+    Node,
+    has_param,
+    refuse,
+)
 
 _ROOT2 = number(math.sqrt(2))
 _MAX_WHOLE_POWER = 1000
-_MAX_PARTS = 2000  # a rule may repeat an operand, and so double an expression at each level
 
 # Stable forms of f(u) + c, by the f and c for which that sum loses digits.
 _SUMS: dict[tuple[str, Expr], Callable[[Expr], Expr]] = {
@@ -42,62 +50,105 @@ _SUMS: dict[tuple[str, Expr], Callable[[Expr], Expr]] = {
     ("sigmoid", -HALF): lambda u: _tanh(u / 2) / 2,
     ("erf", ONE): lambda u: 2 * call("normal_cdf", _ROOT2 * u),
     ("erf", -ONE): lambda u: -2 * call("normal_cdf", -_ROOT2 * u),
+    ("normal_cdf", -ONE): lambda u: -call("normal_cdf", -u),
+    ("cosh", -ONE): lambda u: 2 * call("sinh", u / 2) ** 2,
     ("cos", -ONE): lambda u: -2 * call("sin", u / 2) ** 2,
 }
 
 
 def stable_form(formula: Formula) -> Expr:
-    return _recognise(_convert(formula.tree, formula))
+    return _recognise(_convert(formula))
 
 
-def built_in(name: str, u: Expr) -> Expr:
-    if name == "identity":
-        return u
-    return call(name, u) if BUILT_IN[name].param_init is None else call(name, u, A)
+def same_built_in(value: Expr, param_count: int) -> str | None:
+    """The built-in that a stable form is, if any."""
+    if param_count == 0:
+        return (
+            "identity"
+            if value == X
+            else next(filter(lambda n: value == call(n, X), BUILT_IN), None)
+        )
+    if param_count > 1 or _is_larger(value, 40):
+        return None
+    return _patterns_with_param().get(_signature(value))
 
 
-def _convert(node: Node, formula: Formula) -> Expr:
-    if node.op in ("x", "a"):
-        return X if node.op == "x" else A
-    if node.op == "where":
-        return _where(node, formula)
-    args = [_convert(arg, formula) for arg in node.args]
-    if all(arg.is_Number for arg in args) and _is_fixed(node.op):
-        leaves = tuple(Node("number", value=float(arg)) for arg in args)
-        return number(constant(Node(node.op, leaves, node.value, node.at), formula))
-    if node.op == "^" and args[0].is_Number and args[0] <= 0:
-        refuse(formula.typed, node.at, "a base must be positive if its exponent varies")
-    if node.op == "^" and args[1].is_Integer and abs(args[1]) > _MAX_WHOLE_POWER:
-        refuse(formula.typed, node.args[1].at, f"an exponent may be at most {_MAX_WHOLE_POWER:,}")
-    expr = _apply(node.op, args)
-    if _is_larger(expr, _MAX_PARTS):
-        refuse(formula.typed, node.at, f"this has over {_MAX_PARTS:,} parts in its stable form")
-    numbers = expr.atoms(sympy.Rational)
-    if any(abs(value.p) > int(FLOAT32_MAX) * value.q for value in numbers):
-        refuse(formula.typed, node.at, "the constants here multiply to more than float32 holds")
-    # Exact fractions would double their digits with each squaring.
-    return expr.xreplace({value: number(value) for value in numbers if value.q > 10**60})
+def _convert(formula: Formula) -> Expr:
+    params = dict(zip(formula.params, PARAMS, strict=False))
+    return _Scope(formula, X, params).convert(formula.tree)
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What x and the parameters stand for: in a function's definition, the call's arguments."""
+
+    formula: Formula
+    x: Expr
+    params: dict[str, Expr]
+    call_at: int | None = None  # in a definition, errors point at the call
+
+    def place(self, node: Node) -> int:
+        return node.at if self.call_at is None else self.call_at
+
+    def refuse(self, node: Node, problem: str) -> NoReturn:
+        refuse(self.formula.typed, self.place(node), problem)
+
+    def convert(self, node: Node) -> Expr:
+        if node.op in ("x", "param"):
+            return self.x if node.op == "x" else self.params[node.name]
+        if node.op == "where":
+            test, then, otherwise = node.args
+            expr = self.choice(test, self.convert(then), self.convert(otherwise))
+        else:
+            expr = self.operation(node, [self.convert(arg) for arg in node.args])
+        self.limit_size(node, expr)
+        numbers = expr.atoms(sympy.Rational)
+        if any(abs(value.p) > int(FLOAT32_MAX) * value.q for value in numbers):
+            self.refuse(node, "the constants here multiply to more than float32 holds")
+        # Exact fractions would double their digits with each squaring.
+        return expr.xreplace({value: number(value) for value in numbers if value.q > 10**60})
+
+    def limit_size(self, node: Node, expr: Expr) -> None:
+        """A rule may repeat an operand, and so double an expression at each level."""
+        if _is_larger(expr, MAX_PARTS):
+            self.refuse(node, f"this has over {MAX_PARTS:,} parts in its stable form")
+
+    def operation(self, node: Node, args: list[Expr]) -> Expr:
+        if all(arg.is_Number for arg in args):
+            leaves = tuple(Node("number", value=float(arg)) for arg in args)
+            return number(constant(replace(node, args=leaves, at=self.place(node)), self.formula))
+        if node.op in DERIVED and (node.op not in BUILT_IN or args[1:]):
+            body = definition(node.op, len(args))
+            params = {name: number(default) for name, default in body.params.items()}
+            params.update(zip(body.params, args[1:], strict=False))
+            return _Scope(self.formula, args[0], params, self.place(node)).convert(body.tree)
+        if node.op == "^" and args[0].is_Number and args[0] <= 0:
+            self.refuse(node, "a base must be positive if its exponent varies")
+        if node.op == "^" and args[1].is_Integer and abs(args[1]) > _MAX_WHOLE_POWER:
+            self.refuse(node.args[1], f"an exponent may be at most {_MAX_WHOLE_POWER:,}")
+        return _apply(node.op, args)
+
+    def choice(self, test: Node, then: Expr, otherwise: Expr) -> Expr:
+        if test.op in ("and", "or"):
+            result = then if test.op == "and" else otherwise
+            for part in reversed(test.args):
+                branches = (result, otherwise) if test.op == "and" else (then, result)
+                result = self.choice(part, *branches)
+                self.limit_size(test, result)
+            return result
+        left, right = map(self.convert, test.args)
+        if test.op in (">", "<="):
+            left, right = right, left
+        if test.op in (">=", "<=", "!="):
+            then, otherwise = otherwise, then
+        equality = test.op in ("==", "!=")
+        if left.is_Number and right.is_Number:
+            return then if (left == right if equality else left < right) else otherwise
+        return where(call("equal" if equality else "less", left, right), then, otherwise)
 
 
 def _is_larger(expr: Expr, parts: int) -> bool:
     return any(True for _ in itertools.islice(sympy.preorder_traversal(expr), parts, None))
-
-
-def _is_fixed(op: str) -> bool:
-    return op not in BUILT_IN or BUILT_IN[op].param_init is None
-
-
-def _where(node: Node, formula: Formula) -> Expr:
-    test = node.args[0]
-    left, right, then, otherwise = (_convert(arg, formula) for arg in test.args + node.args[1:])
-    if test.op in (">", "<="):
-        left, right = right, left
-    if test.op in (">=", "<=", "!="):
-        then, otherwise = otherwise, then
-    equality = test.op in ("==", "!=")
-    if left.is_Number and right.is_Number:
-        return then if (left == right if equality else left < right) else otherwise
-    return where(call("equal" if equality else "less", left, right), then, otherwise)
 
 
 def _apply(op: str, args: list[Expr]) -> Expr:
@@ -119,9 +170,9 @@ def _apply(op: str, args: list[Expr]) -> Expr:
     if op in ("min", "max"):
         first, second = sorted(args, key=lambda arg: arg.is_Number)  # a tie picks `second`
         return call("relu", first) if (op, second) == ("max", ZERO) else call(op, first, second)
-    if op in ("tanh", "erf", "atan", "sigmoid") and u.has(A):
+    if op in ("tanh", "erf", "atan", "sigmoid") and u.has(*PARAMS):
         return call(op, _capped(u))
-    return built_in(op, u) if op in BUILT_IN else call(op, u)
+    return u if op == "identity" else call(op, u)
 
 
 def _capped(u: Expr) -> Expr:
@@ -173,6 +224,10 @@ def _log(u: Expr) -> Expr:
         return u.args[0]
     if name_of(u) == "sigmoid":
         return -call("softplus", -u.args[0])
+    if name_of(u) == "cosh":  # log(1 + 2 sinh(v / 2)^2), until that is |v| - log(2) in float64
+        v, size = u.args[0], call("abs", u.args[0])
+        near = call("log1p", 2 * call("sinh", v / 2) ** 2)
+        return where(call("less", size, number(20)), near, size - number(math.log(2)))
     return call("log1p", u - 1) if u.as_coeff_Add()[0] == 1 else call("log", u)
 
 
@@ -240,10 +295,17 @@ def _patterns() -> dict[Any, tuple[str, Expr]]:
     """For each spelling of a built-in, without its constant factor: the name and that factor."""
     patterns = {}
     for name, spellings in DEFINITIONS.items():
-        for formula in map(parse, spellings):
-            scale, rest = _convert(formula.tree, formula).as_coeff_Mul()
+        for formula in () if has_param(name) else map(parse, spellings):
+            scale, rest = _convert(formula).as_coeff_Mul()
             patterns[_signature(rest)] = name, scale
     return patterns
+
+
+@functools.cache
+def _patterns_with_param() -> dict[Any, str]:
+    """A built-in with a parameter serves only a whole formula."""
+    spellings = [(name, text) for name in BUILT_IN if has_param(name) for text in DEFINITIONS[name]]
+    return {_signature(stable_form(parse(text))): name for name, text in spellings}
 
 
 def _recognise(expr: Expr) -> Expr:
@@ -253,5 +315,5 @@ def _recognise(expr: Expr) -> Expr:
     scale, rest = expr.as_coeff_Mul()
     if not _is_larger(rest, 40) and (found := _patterns().get(_signature(rest))):
         ratio = scale / found[1]
-        return built_in(found[0], X) * (ONE if abs(ratio - 1) < 1e-7 else ratio)
+        return _apply(found[0], [X]) * (ONE if abs(ratio - 1) < 1e-7 else ratio)
     return expr.func(*map(_recognise, expr.args))

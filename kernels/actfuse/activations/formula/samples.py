@@ -1,16 +1,20 @@
 """A formula on a fixed set of points: its high-precision results, and those of its fp32 code."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from actfuse.activations.formula.codegen import kernel_in_torch, outputs_of, reference_function
+from actfuse.activations.formula.kernel_code import KernelCode
 from actfuse.activations.formula.precise import Real, Undefined, evaluate, mp
-from actfuse.activations.formula.symbols import Expr
-from actfuse.activations.formula.syntax import FLOAT32_MAX, Formula
+from actfuse.activations.formula.reference_code import reference_function
+from actfuse.activations.formula.simulation import simulate
+from actfuse.activations.formula.symbols import Expr, with_derivatives
+from actfuse.activations.formula.tree import FLOAT32_MAX, Formula
 
 RELATIVE, ABSOLUTE = 1e-4, 1e-5
 
@@ -30,7 +34,9 @@ POINTS = torch.tensor(
 
 class Sample(NamedTuple):
     x: float
-    truth: tuple[Real, ...] | None  # the value and its slopes by x and a; None if undefined
+    truth: (
+        tuple[Real, ...] | None
+    )  # the value and its slopes by x and each parameter; None if undefined
     found: tuple[float, ...] = ()  # the same in fp32
 
     def pairs(self) -> list[tuple[int, float, Real]]:
@@ -60,7 +66,7 @@ class Sample(NamedTuple):
 
 
 def truths(formula: Formula) -> list[Sample]:
-    a = None if formula.a is None else mp.mpf(formula.a)
+    tree, params = formula.tree, formula.params
 
     def slope(value: Real, moved: Callable[[Real], Real]) -> Real:
         for step in (_STEP, -_STEP):  # the second, at the upper end of the domain
@@ -71,30 +77,40 @@ def truths(formula: Formula) -> list[Sample]:
     def at(point: float) -> Sample:
         x = mp.mpf(point)
         try:
-            value = evaluate(formula.tree, x, a)
+            value = evaluate(tree, x, params)
         except Undefined:
             return Sample(point, None)
-        results = [value, slope(value, lambda step: evaluate(formula.tree, x + step, a))]
-        if a is not None:
-            results.append(slope(value, lambda step: evaluate(formula.tree, x, a + step)))
-        return Sample(point, tuple(results))
+        by_x = slope(value, lambda step: evaluate(tree, x + step, params))
+        by_params = [slope(value, functools.partial(moved_by, x, name)) for name in params]
+        return Sample(point, (value, by_x, *by_params))
+
+    def moved_by(x: Real, name: str, step: Real) -> Real:
+        return evaluate(tree, x, params | {name: params[name] + step})
 
     return [at(point) for point in POINTS.tolist()]
 
 
+def initial_params(formula: Formula) -> list[Tensor]:
+    """Each parameter, once for each point."""
+    return [torch.full_like(POINTS, value) for value in formula.params.values()]
+
+
+def as_argument(params: list[Tensor]) -> Any:
+    """What generated functions take as `a`."""
+    return tuple(params) if params[1:] else params[0] if params else None
+
+
 def reference_samples(value: Expr, formula: Formula, truths: list[Sample]) -> list[Sample]:
-    """The eager form, with autograd's slopes."""
-    z = POINTS.clone().requires_grad_()
-    a = None if formula.a is None else torch.full_like(z, formula.a, requires_grad=True)
-    y = reference_function(value, a is not None)(z, a)
-    slopes = torch.autograd.grad(y.sum(), [z] if a is None else [z, a], materialize_grads=True)
-    return _filled(truths, (y, *slopes))
+    """The reference, with autograd's slopes."""
+    z, *params = leaves = [t.requires_grad_() for t in (POINTS.clone(), *initial_params(formula))]
+    y = reference_function(value, len(params))(z, as_argument(params))
+    return _filled(truths, (y, *torch.autograd.grad(y.sum(), leaves, materialize_grads=True)))
 
 
 def kernel_samples(value: Expr, formula: Formula, truths: list[Sample]) -> list[Sample]:
-    """The kernel's sequence of operations, with sympy's slopes."""
-    a = None if formula.a is None else torch.full_like(POINTS, formula.a)
-    return _filled(truths, kernel_in_torch(outputs_of(value))(POINTS, a))
+    """The kernel's own code, with sympy's slopes."""
+    kernel = KernelCode(with_derivatives(value, len(formula.params))).function()
+    return _filled(truths, simulate(kernel, POINTS, as_argument(initial_params(formula))))
 
 
 def _filled(truths: list[Sample], results: Iterable[Any]) -> list[Sample]:

@@ -11,9 +11,12 @@ from typing import Any
 
 import sympy
 
+from actfuse.activations.formula.tree import MAX_PARAMS
+
 Expr = Any  # sympy carries no annotations
 
-X, A = sympy.symbols("x a")
+X = sympy.Symbol("x")
+PARAMS = sympy.symbols(f"a0:{MAX_PARAMS}")  # a formula's parameters, in order
 ZERO, ONE, HALF = sympy.S.Zero, sympy.S.One, sympy.S.Half
 
 
@@ -87,6 +90,9 @@ _SLOPES: dict[str, Callable[[Expr], Expr]] = {
     "sin": lambda u: call("cos", u),
     "cos": lambda u: -call("sin", u),
     "atan": lambda u: 1 / (1 + u**2),
+    "sinh": lambda u: call("cosh", u),
+    "cosh": lambda u: call("sinh", u),
+    "asinh": lambda u: 1 / call("sqrt", 1 + u**2),
     "erf": lambda u: call("exp", -(u**2)) * number(2 / math.sqrt(math.pi)),
     "normal_cdf": lambda u: call("exp", -(u**2) / 2) * number(1 / math.sqrt(2 * math.pi)),
 }
@@ -100,7 +106,7 @@ def _partial(expr: Expr, index: int) -> Expr:
         if index == 0:
             return expr.args[1] * power(u, expr.args[1] - 1)
         return where(call("equal", u, ZERO), ZERO, expr * call("log", u))
-    return call("slope" if index == 0 else "slope_by_a", expr)  # a built-in's kernel returns these
+    return call("slope", expr)  # a built-in's device function returns it
 
 
 def rebuild(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
@@ -113,7 +119,12 @@ def rebuild(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     return visit(expr)
 
 
-def differentiate(expr: Expr, by: Expr) -> Expr:
+def with_derivatives(value: Expr, param_count: int) -> list[Expr]:
+    """The value, its derivative by x, and that by each parameter."""
+    return [value, *(_differentiate(value, by) for by in (X, *PARAMS[:param_count]))]
+
+
+def _differentiate(expr: Expr, by: Expr) -> Expr:
     """Writes the derivative of 1 / u as -(1 / u) (u' / u), since 1 / u^2 would underflow first."""
     hidden = rebuild(expr, lambda p: call("divisor", *p.args) if p.is_Pow and p.exp < 0 else p)
     slope = rebuild(hidden.diff(by), lambda p: sympy.Pow(*p.args) if name_of(p) == "divisor" else p)

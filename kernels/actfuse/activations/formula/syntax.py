@@ -1,111 +1,41 @@
-"""The grammar of formulas: text to tree, and tree to canonical text.
+"""The grammar of formulas: from tokens to a tree.
 
-    formula := [("y" | "f(x)") "="] sum [(";" | ",") "a" "=" ["-"] number]
-    sum     := product (("+" | "-") product)*
-    product := signed (("*" | "/") signed | power)*
-    signed  := ("+" | "-") signed | power
-    power   := atom [("^" | "**") signed]
-    atom    := number | name | "(" sum ")" | "|" sum "|" | name "(" sum ("," sum)* ")"
-             | "where" "(" sum comparison sum "," sum "," sum ")"
-
-A tree holds only floats and names from the tables below, so no typed text reaches generated code.
+formula     := [name ["(" variable ")"] "="] expression [(";" | ",") declaration ("," ...)*]
+declaration := name "=" ["-"] number
+expression  := sum ["if" condition "else" expression]
+condition   := conjunction ("or" conjunction)*
+conjunction := comparison (("and" | "&") comparison)*
+comparison  := sum (("<" | "<=" | ">" | ">=" | "==" | "!=") sum)+ | "(" condition ")"
+sum         := product (("+" | "-") product)*
+product     := signed (("*" | "/") signed | power)*
+signed      := ("+" | "-") signed | power
+power       := atom ["^" signed]
+atom        := number | name | group | "|" sum "|" | root sign atom | fraction | cases
+             | name ["^" number] "(" argument ("," argument)* ")"
+group       := "(" (expression | condition) ")", or the same in [] or {}
 """
 
-import difflib
-import math
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NoReturn
+import functools
+from collections.abc import Callable
 
 from actfuse.activations.builtin import BUILT_IN
+from actfuse.activations.formula import declarations, names
+from actfuse.activations.formula.definitions import DEFINITIONS, DERIVED
+from actfuse.activations.formula.tokens import BRACKETS, NAME, NUMBER, Reader
+from actfuse.activations.formula.tree import (
+    COMPARISONS,
+    CONSTANTS,
+    MAX_LENGTH,
+    MAX_LEVELS,
+    MAX_PARTS,
+    Formula,
+    FormulaError,
+    Node,
+    has_param,
+)
 
-MAX_LENGTH = 1000
-MAX_LEVELS = 50
-FLOAT32_MAX = 3.4028234663852886e38
-
-CONSTANTS = {"e": math.e, "pi": math.pi}
-COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-_ARITY = {"min": 2, "max": 2, "pow": 2, "where": 3}
-_UNARY = ("exp", "expm1", "log", "log1p", "sqrt", "abs", "sin", "cos", "atan", "erf")
-_SYNONYMS = {"ln": "log", "arctan": "atan", "minimum": "min", "maximum": "max", "swish": "silu"}
-_TYPESET = {
-    "**": ["^"],
-    "ax": ["a", "x"],  # longer runs stay errors: atanh(x) is not a * tanh(x)
-    "xe": ["x", "e"],
-    "\N{MINUS SIGN}": ["-"],
-    "\N{MIDDLE DOT}": ["*"],
-    "\N{DOT OPERATOR}": ["*"],
-    "\N{MULTIPLICATION SIGN}": ["*"],
-    "\N{SUPERSCRIPT TWO}": ["^", "2"],
-    "\N{SUPERSCRIPT THREE}": ["^", "3"],
-    "\N{LESS-THAN OR EQUAL TO}": ["<="],
-    "\N{GREATER-THAN OR EQUAL TO}": [">="],
-    "\N{GREEK SMALL LETTER PI}": ["pi"],
-    "\N{GREEK SMALL LETTER SIGMA}": ["sigmoid"],
-}
-_NUMBER = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_NAME = re.compile(r"[A-Za-z_][A-Za-z_0-9]*")
-_TOKEN = re.compile(rf"{_NUMBER.pattern}|{_NAME.pattern}|\*\*|[<>=!]=|\S")
-_HEAD = re.compile(r"\s*(y|f\s*\(\s*x\s*\))\s*=(?!=)")
-
-
-class FormulaError(ValueError):
-    """A formula cannot be used. `problem` is the reason alone, without the place in the text."""
-
-    def __init__(self, problem: str, place: str = "") -> None:
-        super().__init__(problem + place)
-        self.problem = problem
-
-
-@dataclass(frozen=True)
-class Node:
-    """`op` is "number", a variable, a constant, a function, a comparison, or one of the following.
-
-    "+" and "*" take any number of operands, among which "neg" subtracts and "inv" divides.
-    """
-
-    op: str
-    args: tuple["Node", ...] = ()
-    value: float = 0.0
-    at: int = field(default=0, compare=False)
-
-    @cached_property
-    def levels(self) -> int:
-        return max((arg.levels + (self.op != "inv") for arg in self.args), default=0)
-
-    @cached_property
-    def is_constant(self) -> bool:
-        variable = self.op in ("x", "a") or _start_of_a(self.op) is not None
-        return not variable and all(arg.is_constant for arg in self.args)
-
-    def walk(self) -> Iterator["Node"]:
-        """Every node, operands first."""
-        for arg in self.args:
-            yield from arg.walk()
-        yield self
-
-
-@dataclass(frozen=True)
-class Formula:
-    tree: Node
-    a: float | None  # the initial value of the learnable parameter, if it is used
-    typed: str = field(compare=False)
-
-    @property
-    def text(self) -> str:
-        """The formula's identity: it parses back to an equal `Formula` and depends on nothing."""
-        text = _show(self.tree) + ("" if self.a is None else f"; a = {_number(self.a)}")
-        return text if len(text) <= MAX_LENGTH else self.typed
-
-
-def functions() -> list[str]:
-    return [*_UNARY, *_ARITY, *BUILT_IN]
-
-
-def is_reserved(name: str) -> bool:
-    return name in ("x", "a", *CONSTANTS, *_SYNONYMS, *_TYPESET, *functions())
+_ROOT = "\N{SQUARE ROOT}"
+_ONE, _ZERO = Node("number", value=1.0), Node("number")
 
 
 def parse(text: str) -> Formula:
@@ -114,91 +44,105 @@ def parse(text: str) -> Formula:
     return _Parser(text).formula()
 
 
-def refuse(text: str, at: int, problem: str) -> NoReturn:
-    """Raises an error that shows the text around position `at`, with a caret under it."""
-    start = max(0, at - 40)
-    shown = "".join(c if c.isprintable() else " " for c in text[start : at + 30])
-    caret = " " * (at - start) + "^"
-    raise FormulaError(problem, f", at character {at + 1} of the formula:\n  {shown}\n  {caret}")
+@functools.cache
+def definition(function: str, arguments: int) -> Formula:
+    """What a call of a built-in or a derived function means, given its number of arguments."""
+    plain = function in BUILT_IN and arguments == 1
+    return parse(DEFINITIONS[function][0] if plain else DERIVED[function])
 
 
-def _start_of_a(op: str) -> float | None:
-    return BUILT_IN[op].param_init if op in BUILT_IN else None
-
-
-class _Parser:
+class _Parser(Reader):
     def __init__(self, text: str) -> None:
-        self.text = text
-        head = _HEAD.match(text)
-        self.tokens = [
-            (token, found.start())
-            for found in _TOKEN.finditer(text, head.end() if head else 0)
-            for token in _TYPESET.get(found[0], [found[0]])
-        ]
-        self.tokens.append(("", len(text)))
-        self.index = 0
+        super().__init__(text)
         self.open: list[str] = []  # the brackets, signs and exponents being read
+        declarations.skip_head(self)
+        self.declared = declarations.take_declarations(self)
 
-    @property
-    def token(self) -> str:
-        return self.tokens[self.index][0]
+    def formula(self) -> Formula:
+        tree = self.expression()
+        if self.token:
+            self.expected("an operator or the end")
+        params = declarations.initial_values(self, tree, self.declared)
+        if all(node.op != "x" for node in tree.walk()):
+            self.refuse("an activation must depend on x", 0)
+        return Formula(tree, params, self.text)
 
-    @property
-    def at(self) -> int:
-        return self.tokens[self.index][1]
-
-    def take(self, *tokens: str) -> str:
-        found = self.token if self.token in tokens else ""
-        self.index += bool(found)
-        return found
-
-    def expected(self, what: str) -> NoReturn:
-        found = repr(self.token) if self.token else "the end"
-        refuse(self.text, self.at, f"expected {what}, found {found}")
-
-    def need(self, *tokens: str) -> str:
-        return self.take(*tokens) or self.expected(" or ".join(map(repr, tokens)))
+    # ---- Limits
 
     def node(self, op: str, *args: Node, at: int) -> Node:
         node = Node(op, args, at=at)
-        self.limit(node.levels, at)
+        self.limit_levels(node.levels, at)
+        if node.parts > MAX_PARTS:  # a < u < b repeats u
+            self.refuse(f"this has over {MAX_PARTS:,} parts", at)
         return node
 
-    def limit(self, levels: int, at: int) -> None:
+    def limit_levels(self, levels: int, at: int) -> None:
         if levels > MAX_LEVELS:
-            refuse(self.text, at, f"more than {MAX_LEVELS} levels of nesting")
+            self.refuse(f"more than {MAX_LEVELS} levels of nesting", at)
 
-    def inside(self, opener: str) -> Node:
+    def inside(self, opener: str, rule: Callable[[], Node]) -> Node:
         self.open.append(opener)
-        self.limit(len(self.open), self.at)
-        node = self.sum() if opener in "(|" else self.signed()
+        self.limit_levels(len(self.open), self.at)
+        node = rule()
         self.open.pop()
         return node
 
-    def formula(self) -> Formula:
-        tree = self.sum()
-        ops = [node.op for node in tree.walk()]
-        starts = [start for op in ops if (start := _start_of_a(op)) is not None]
-        a = starts[0] if starts else 1.0 if "a" in ops else None
-        at = self.at
-        if self.take(";", ","):
-            if not (self.take("a") and self.take("=")):
-                self.expected("'a = ' and its initial value (decimals take a point)")
-            if a is None:
-                refuse(self.text, at, "a has an initial value but is not used")
-            a = (-1.0 if self.take("-", "+") == "-" else 1.0) * self.number().value + 0.0
-        if self.token:
-            self.expected("an operator or the end")
-        if "x" not in ops:
-            refuse(self.text, 0, "an activation must depend on x")
-        return Formula(tree, a, self.text)
+    def joined(self, op: str, operands: list[Node]) -> Node:
+        return self.node(op, *operands, at=operands[0].at) if operands[1:] else operands[0]
+
+    # ---- Choices and conditions
+
+    def expression(self, first: Node | None = None) -> Node:
+        then = first or self.sum()
+        if not self.take("if"):
+            return then
+        condition = self.condition()
+        self.need("else")
+        return self.node("where", condition, then, self.inside("else", self.expression), at=then.at)
+
+    def condition(self, first: Node | None = None) -> Node:
+        """`first` is its first operand, if that has been read."""
+        alternatives: list[Node] = []
+        tests = self.comparisons(first or self.sum())
+        while word := self.take("and", "&", "or"):
+            if word == "or":
+                alternatives, tests = [*alternatives, self.joined("and", tests)], []
+            tests += self.comparisons(self.sum())
+        return self.joined("or", [*alternatives, self.joined("and", tests)])
+
+    def comparisons(self, left: Node) -> list[Node]:
+        """-1 < x < 1 is two."""
+        signs = (*COMPARISONS, "=") if "cases" in self.open else COMPARISONS
+        if self.token not in signs and left.op == "where" and left.args[1:] == (_ONE, _ZERO):
+            return [left.args[0]]  # a condition in brackets
+        tests: list[Node] = []
+        while not tests or self.token in signs:
+            sign, right = self.need(*signs), self.sum()
+            tests.append(self.node("==" if sign == "=" else sign, left, right, at=left.at))
+            left = right
+        return tests
+
+    def cases(self) -> Node:
+        """LaTeX's rows of "value & condition". The last applies wherever no other does."""
+        value = self.sum()
+        self.take(",")
+        self.need("&")
+        self.take("if", "for")
+        condition = None if self.take("otherwise", "else") else self.condition()
+        self.take(",", ".")
+        has_more = self.take("\\\\") and self.token != "\\end"
+        if condition is None or not has_more:
+            return value
+        return self.node("where", condition, value, self.inside("cases", self.cases), at=value.at)
+
+    # ---- Arithmetic
 
     def sum(self) -> Node:
         terms = [self.product()]
         while sign := self.take("+", "-"):
             term = self.product()
             terms.append(term if sign == "+" else self.node("neg", term, at=term.at))
-        return self.node("+", *terms, at=terms[0].at) if terms[1:] else terms[0]
+        return self.joined("+", terms)
 
     def product(self) -> Node:
         factors = [self.signed()]
@@ -208,21 +152,24 @@ class _Parser:
                 factors.append(factor if sign == "*" else self.node("inv", factor, at=factor.at))
             elif self.starts_factor():
                 if factors[-1].op == "inv":
-                    refuse(self.text, self.at, "ambiguous: for 1/2x write 1/(2x) or 1/2 * x")
+                    self.refuse("ambiguous: for 1/2x write 1/(2x) or 1/2 * x")
+                if self.token == "[" and NUMBER.fullmatch(self.peek(1)) and self.peek(2) == "]":
+                    self.refuse("ambiguous: for a[1] write a parameter a1, or a * 1")
                 factors.append(self.power())
             else:
-                return self.node("*", *factors, at=factors[0].at) if factors[1:] else factors[0]
+                return self.joined("*", factors)
 
     def starts_factor(self) -> bool:
         """Whether a factor follows with no "*" before it, as in 0.5x."""
         if self.token == "|":
-            return [opener for opener in self.open if opener in "(|"][-1:] != ["|"]
-        return self.token == "(" or bool(_NAME.fullmatch(self.token))
+            return [opener for opener in self.open if opener in ("(", "|")][-1:] != ["|"]
+        is_name = NAME.fullmatch(self.token) and self.token not in names.KEYWORDS
+        return bool(is_name) or self.token in (*BRACKETS, _ROOT, "\\frac", "\\begin")
 
     def signed(self) -> Node:
         at = self.at
         if sign := self.take("+", "-"):
-            operand = self.inside(sign)
+            operand = self.inside(sign, self.signed)
             return operand if sign == "+" else self.node("neg", operand, at=at)
         return self.power()
 
@@ -230,78 +177,143 @@ class _Parser:
         base = self.atom()
         if not self.take("^"):
             return base
-        exponent = self.inside("^")
-        bracketed = self.tokens[self.index - 1][0] == ")"
-        if base.is_constant and not bracketed and self.starts_factor():
-            refuse(self.text, self.at, "ambiguous: for e^2x write e^(2x) or e^2 * x")
+        exponent = self.inside("^", self.signed)
+        if base.is_constant and self.peek(-1) not in BRACKETS.values() and self.starts_factor():
+            self.refuse("ambiguous: for e^2x write e^(2x) or e^2 * x")
         return self.node("^", base, exponent, at=base.at)
-
-    def number(self) -> Node:
-        if not _NUMBER.fullmatch(self.token):
-            self.expected("a number")
-        node = Node("number", value=float(self.token), at=self.at)
-        if node.value > FLOAT32_MAX:
-            refuse(self.text, self.at, "this number is too large for float32")
-        self.index += 1
-        return node
 
     def atom(self) -> Node:
         at = self.at
-        if _NUMBER.fullmatch(self.token):
+        if NUMBER.fullmatch(self.token):
             return self.number()
-        if leaf := self.take("x", "a", *CONSTANTS):
+        if leaf := self.take("x", *CONSTANTS):
             return Node(leaf, at=at)
-        if opener := self.take("(", "|"):
-            inner = self.inside(opener)
-            self.need(")" if opener == "(" else "|")
-            return inner if opener == "(" else self.node("abs", inner, at=at)
-        if not _NAME.fullmatch(self.token):
+        if name := self.take(*self.declared, *names.CUSTOMARY_PARAMS):
+            if name in names.LETTER_FUNCTIONS and self.token == "(":
+                self.refuse(f"ambiguous: write {name} * (...) or {names.LETTER_FUNCTIONS[name]}")
+            return Node("param", name=name, at=at)
+        if self.token in BRACKETS:
+            return self.group()
+        if self.take("|"):
+            inner = self.inside("|", self.sum)
+            self.need("|")
+            return self.node("abs", inner, at=at)
+        if self.take(_ROOT):
+            return self.node("sqrt", self.radicand(), at=at)
+        if self.take("\\frac"):
+            above, below = self.group(), self.group()
+            return self.node("*", above, self.node("inv", below, at=below.at), at=at)
+        if self.take("\\begin"):
+            inner = self.inside("cases", self.cases)
+            self.need("\\end")
+            return inner
+        if not NAME.fullmatch(self.token) or self.token in names.KEYWORDS:
             self.expected("a number, a name or '('")
         return self.call()
 
+    def group(self) -> Node:
+        closer = BRACKETS[self.need(*BRACKETS)]
+        inner = self.inside("(", self.expression_or_indicator)
+        self.need(closer)
+        return inner
+
+    def expression_or_indicator(self) -> Node:
+        """In brackets, a condition is 1 where it holds and 0 elsewhere."""
+        first = self.sum()
+        if self.token not in (*COMPARISONS, "and", "&", "or"):
+            return self.expression(first)
+        return self.node("where", self.condition(first), _ONE, _ZERO, at=first.at)
+
+    def radicand(self) -> Node:
+        """Copied text loses the root's bar, and with it where the root ends."""
+        if self.token in BRACKETS:
+            return self.group()
+        inner = self.inside(_ROOT, self.atom)
+        if self.starts_factor() or self.token in ("/", "^"):
+            self.refuse("ambiguous: put what is under the root in brackets")
+        return inner
+
+    # ---- Calls
+
     def call(self) -> Node:
-        name, at = _SYNONYMS.get(self.token, self.token), self.at
-        if name not in functions():
-            known = ["x", "a", *CONSTANTS, *functions()]
-            close = difflib.get_close_matches(name.lower(), known, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(known)}"
-            refuse(self.text, at, f"unknown name {name[:40]!r} ({hint})")
+        function, at = names.function_named(self.token), self.at
+        if function is None:
+            hint = names.hint_for(self.token, self.declared, self.peek(1) in BRACKETS)
+            self.refuse(f"unknown name {self.token[:40]!r} ({hint})")
         self.index += 1
-        self.need("(")
-        args = [self.inside("(")]
-        if name == "where":
-            args = [self.node(self.need(*COMPARISONS), args[0], self.inside("("), at=args[0].at)]
-        while len(args) < _ARITY.get(name, 1):
+        exponent = self.function_exponent() if self.take("^") else None
+        if self.text[at] == "\\" and self.token not in ("(", "{"):
+            node = self.latex_call(function, at)
+        else:
+            closer = BRACKETS[self.need(*BRACKETS)]
+            node = self.inside("(", functools.partial(self.arguments, function, at))
+            self.need(closer)
+        return node if exponent is None else self.node("^", node, exponent, at=at)
+
+    def function_exponent(self) -> Node:
+        """The 2 of sin^2(x)."""
+        at = self.at
+        exponent = self.number() if NUMBER.fullmatch(self.token) else None
+        exponent = self.group() if exponent is None and self.token in BRACKETS else exponent
+        if exponent is None or exponent.op != "number":
+            self.refuse("ambiguous: for tan^-1(x) write atan(x) or 1 / tan(x)", at)
+        return exponent
+
+    def latex_call(self, function: str, at: int) -> Node:
+        r"""\sin x, or \tanh[...]."""
+        if self.token == "[" and function != "sqrt":  # \sqrt[3]{x} is a cube root
+            self.index += 1
+            node = self.inside("(", functools.partial(self.arguments, function, at))
+            self.need("]")
+            return node
+        if function not in ("min", "max", "clamp", "pow", "where") and self.take("x"):
+            if self.starts_factor() or self.token in ("/", "^"):
+                self.refuse("ambiguous: put the function's argument in brackets")
+            return self.applied(function, Node("x", at=at), {}, at)
+        self.expected("'('")
+
+    def arguments(self, function: str, at: int) -> Node:
+        args = [self.condition() if function == "where" else self.expression()]
+        for _ in range({"where": 2, "min": 1, "max": 1, "pow": 1}.get(function, 0)):
             self.need(",")
-            args.append(self.inside("("))
-        self.need(")")
-        return self.node("^" if name == "pow" else name, *args, at=at)
+            args.append(self.expression())
+        if args[1:]:
+            node = self.node("^" if function == "pow" else function, *args, at=at)
+            while function in ("min", "max") and self.take(","):
+                node = self.node(function, node, self.expression(), at=at)
+            return node
+        if function != "clamp":
+            return self.applied(function, args[0], self.options(function), at)
+        node, bounds = args[0], self.options(function) or self.expected("','")
+        for bound, op in (("min", "max"), ("max", "min")):
+            node = self.node(op, node, bounds[bound], at=at) if bound in bounds else node
+        return node
+
+    def options(self, function: str) -> dict[str, Node]:
+        """The arguments after the first, given by position or by name."""
+        given: dict[str, Node] = {}
+        if self.token != "," or function not in (*DERIVED, "clamp"):
+            return given
+        left = ["min", "max"] if function == "clamp" else list(definition(function, 2).params)
+        while left and self.take(","):
+            name = left[0]
+            if self.peek(1) == "=":
+                name = self.need(*left)
+                self.index += 1
+            left.remove(name)
+            given[name] = self.expression()
+        return given
+
+    def applied(self, function: str, u: Node, options: dict[str, Node], at: int) -> Node:
+        if not options:
+            implied = [Node("param", name="a", at=at)] if has_param(function) else []
+            return self.node(function, u, *implied, at=at)
+        defaults = definition(function, 2).params
+        args = [options.get(name) or _number_node(value) for name, value in defaults.items()]
+        return self.node(function, u, *args, at=at)
 
 
-_RANK = {"+": 0, "*": 1, "neg": 2, "^": 3}
-
-
-def _number(value: float) -> str:
-    return repr(value).removesuffix(".0")
-
-
-def _show(node: Node, rank: int = 0) -> str:
-    """The text of `node`, in brackets if it binds less tightly than `rank`."""
-    op, args = node.op, node.args
-    if op in ("+", "*"):
-        inverse, sign = ("neg", "-") if op == "+" else ("inv", "/")
-        text = _show(args[0], _RANK[op] + 1)
-        for arg in args[1:]:
-            symbol, operand = (sign, arg.args[0]) if arg.op == inverse else (op, arg)
-            text += f" {symbol} {_show(operand, _RANK[op] + 1)}"
-    elif op == "neg":
-        text = "-" + _show(args[0], 2)
-    elif op == "^":
-        text = f"{_show(args[0], 4)}^{_show(args[1], 2)}"
-    elif op in COMPARISONS:
-        text = f" {op} ".join(map(_show, args))
-    elif args:
-        text = f"{op}({', '.join(map(_show, args))})"
-    else:
-        text = _number(node.value) if op == "number" else op
-    return f"({text})" if _RANK.get(op, 4) < rank else text
+def _number_node(value: float) -> Node:
+    """The node that the text of `value` parses to."""
+    size = Node("number", value=abs(value))
+    return Node("neg", (size,)) if value < 0 else size
