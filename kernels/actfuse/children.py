@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from actfuse import _private
 from actfuse.activations import stored_activation
+from actfuse.activations.tracing.expression import ParamPaths, params_at
+from actfuse.activations.tracing.introspection import child, hooked
 from actfuse.dispatch.devices import backend
 
 # Any other subclass (quantised, sharded, lazy) has arithmetic of its own.
@@ -43,25 +45,6 @@ class Obstacle(NamedTuple):
         """Not for a hook: whoever sets one expects the layers to run, often for one call only."""
         if self.cause is not Cause.HOOKED and not torch.compiler.is_compiling():
             warnings.warn(f"{module_name} runs unfused: {self}{advice}", stacklevel=3)
-
-
-def child(module: Any, path: str) -> Any:
-    """The submodule at a dotted path, `module` itself for "", or None if there is none."""
-    if "." not in path:
-        return _private.own_modules(module).get(path) if path else module
-    for name in path.split("."):
-        module = None if module is None else _private.own_modules(module).get(name)
-    return module
-
-
-def tensor_at(module: nn.Module, path: str) -> Tensor:
-    parent, _, name = path.rpartition(".")
-    return getattr(child(module, parent), name)
-
-
-def hooked(module: Any) -> bool:
-    """Whether calling `module` does more than run its class's `forward`."""
-    return _private.has_hooks(module) or "forward" in module.__dict__
 
 
 def is_plain(tensor: Any) -> bool:
@@ -137,7 +120,7 @@ class Mlp:
 
     first: Linear  # its output, or half of it, is the pre-activation
     act: str
-    param: str | None
+    param: ParamPaths
     up: Linear | None = None  # the other factor of a gated MLP with two weights
     half: int | None = None  # with one packed weight, the half that is activated
     between: tuple[str, ...] = ()  # the modules from the hidden tensor to `last`
@@ -152,11 +135,9 @@ class Mlp:
                 return False
         return self.last is not None and self.last.obstacle(owner) is None
 
-    def learnable(self, owner: nn.Module) -> Tensor | None:
-        if self.param is None:
-            return None
-        param = tensor_at(owner, self.param)
-        return param if param.dim() == 1 else param.reshape(-1)
+    def learnable(self, owner: nn.Module) -> Any:
+        """`param` for the ops."""
+        return params_at(owner, self.param)
 
     def gate_and_up(self, owner: nn.Module) -> tuple[Any, Any]:
         """The weights and the biases of a gated MLP, each as (gate, up)."""

@@ -7,16 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from actfuse import _private, ops, reference
-from actfuse.activations import stored_activation
-from actfuse.activations.formula.registry import parameters_without_gradient
-from actfuse.activations.matching import builtin_name
+from actfuse.activations import Act, get_activation, stored_activation
+from actfuse.activations.layer import ActivationModule
+from actfuse.activations.tracing.introspection import child, hooked
 from actfuse.children import (
     Linear,
     Mlp,
     Obstacle,
-    child,
     global_obstacle,
-    hooked,
     is_plain,
     module_obstacle,
     passes_through,
@@ -42,37 +40,18 @@ class NotScriptable:
         )
 
 
-class ActivationLayer(NotScriptable, nn.Module):
-    """Any activation in eager mode. A learnable one keeps its parameter as `nn.PReLU` does."""
-
-    weight: nn.Parameter | None
+class ActivationLayer(NotScriptable, ActivationModule):
+    """Any activation in eager mode, with its learnable parameters as scalars."""
 
     def __init__(
         self,
-        act: str = "gelu",
+        act: Act = "gelu",
         *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        found = stored_activation(act)
-        self.name = found.name
-        self.register_parameter("weight", None)
-        if found.param_init is not None:
-            learnable = not parameters_without_gradient(found)
-            self.weight = nn.Parameter(torch.empty(1, device=device, dtype=dtype), learnable)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        init = stored_activation(self.name).param_init
-        if self.weight is not None and init is not None:
-            nn.init.constant_(self.weight, init)
-
-    def forward(self, z: Tensor) -> Tensor:
-        return stored_activation(self.name).reference(z, self.weight)
-
-    def extra_repr(self) -> str:
-        return self.name
+        found = stored_activation(act) if isinstance(act, str) else get_activation(act)
+        super().__init__(found, device=device, dtype=dtype)
 
 
 class FusedMlp(NotScriptable, nn.Module):
@@ -88,7 +67,7 @@ class FusedMlp(NotScriptable, nn.Module):
         self,
         in_features: int,
         hidden_features: int | None = None,
-        act: str | None = None,
+        act: Act | None = None,
         *,
         out_features: int | None = None,
         bias: bool | tuple[bool, bool] = True,
@@ -103,7 +82,7 @@ class FusedMlp(NotScriptable, nn.Module):
         hidden = in_features if hidden_features is None else hidden_features
         out = in_features if out_features is None else out_features
         if act is None:
-            act = "gelu" if act_layer is None else builtin_name(act_layer)
+            act = "gelu" if act_layer is None else act_layer
         bias1, bias2 = bias if isinstance(bias, tuple | list) else (bias, bias)
         drop1, drop2 = drop if isinstance(drop, tuple | list) else (drop, drop)
         placement: dict[str, Any] = {"device": device, "dtype": dtype}
@@ -133,7 +112,8 @@ class FusedMlp(NotScriptable, nn.Module):
 
     def _mlp(self) -> Mlp:
         act = child(self, "act")
-        param = None if act.weight is None else "act.weight"
+        paths = {name: "act." + key for name, key in act.param_keys().items()}
+        param = paths if len(paths) > 1 else next(iter(paths.values()), None)
         half = 0 if self.gated else None
         return Mlp(_FC1, act.name, param, half=half, between=self._between(), last=_FC2)
 

@@ -41,7 +41,7 @@ class Saturation:
         return None
 
 
-def value_and_slope(act: str, z: Tensor, param: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def value_and_slope(act: str, z: Tensor, param: Any = None) -> tuple[Tensor, Tensor]:
     """The activation and its derivative at `z`. `param` defaults to its initial value."""
     activation = stored_activation(act)
     if param is None and activation.param_init is not None:

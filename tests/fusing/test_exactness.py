@@ -75,6 +75,7 @@ class ReversedRelu(nn.Module):
         *(nn.Softplus(2.0, 3.0), nn.Hardtanh(-2, 0.5), nn.ReLU6(), nn.Hardswish(), nn.Mish()),
         *(nn.Hardsigmoid(), nn.LogSigmoid(), nn.Softsign(), nn.Tanhshrink(), nn.PReLU(), nn.SELU()),
         *(layers.activations.HardMish(), layers.activations.Sigmoid(inplace=True)),
+        *(layers.create_act_layer("hard_mish"), nn.Softshrink(), nn.Threshold(0.5, -1.0)),
         nn.Sequential(nn.ReLU(), nn.Tanh()),
     ],
     ids=lambda act: type(act).__name__,

@@ -81,7 +81,7 @@ def test_the_whole_mlp_is_fused(name, fuse_checked):
 def test_activations_of_transformers(act, fuse_checked):
     layer = transformers.activations.ACT2FN[act]
     _, ran = fuse_checked(nn.Sequential(nn.Linear(16, 24), layer, nn.Linear(24, 4)), features())
-    assert ran == ([] if act == "laplace" else ["mlp"])  # its forward takes optional constants
+    assert ran == ["mlp"]
 
 
 def test_a_hook_on_half_of_a_split_mlp_still_fires(fuse_checked):

@@ -186,11 +186,12 @@ def test_as_timms_mlp_layer(device, options):
     torch.testing.assert_close(*outputs)
 
 
-def test_act_overrides_act_layer_and_an_unknown_one_is_refused():
+def test_act_overrides_act_layer_and_either_may_be_code():
     assert actfuse.FusedMlp(4, 8, "mish", act_layer=nn.GELU).act.name == "mish"
     assert actfuse.FusedMlp(4, 8, act_layer=nn.PReLU).act.name == "prelu"
-    with pytest.raises(ValueError, match=r"act_layer .*ReLU6"):
-        actfuse.FusedMlp(4, 8, act_layer=nn.ReLU6)
+    assert actfuse.FusedMlp(4, 8, act_layer=nn.ReLU6).act.name == "hardtanh(x, 0, 6)"
+    with pytest.raises(ValueError, match="Softmax cannot be an activation"):
+        actfuse.FusedMlp(4, 8, act_layer=nn.Softmax)
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from actfuse.children import Mlp, Obstacle, child, hooked
+from actfuse.activations.tracing.introspection import child, hooked, original_class
+from actfuse.children import Mlp, Obstacle
 from actfuse.fusing.fused import install, uninstall
-from actfuse.fusing.layers import original_class
 from actfuse.fusing.matching import Match
 from actfuse.fusing.probe import FoundMlp, find_mlps, record_preactivations
 from actfuse.fusing.recognition import Recognised, recognise

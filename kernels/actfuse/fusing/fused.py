@@ -11,8 +11,8 @@ from typing import Any
 from torch import nn
 
 from actfuse import _private, ops
-from actfuse.children import Mlp, child, passes_through
-from actfuse.fusing.layers import original_class
+from actfuse.activations.tracing.introspection import child, original_class
+from actfuse.children import Mlp, passes_through
 from actfuse.fusing.program import Program
 from actfuse.modules import FusedMlp, NotScriptable
 

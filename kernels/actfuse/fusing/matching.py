@@ -9,18 +9,21 @@ from torch import fx, nn
 from torch.nn.parameter import is_lazy
 
 from actfuse import _private
-from actfuse.children import Linear, Mlp, child, tensor_at
-from actfuse.fusing.elementwise import Expression, name_for, operation, read_activation
-from actfuse.fusing.layers import (
-    Setting,
+from actfuse.activations.tracing.attributes import Setting
+from actfuse.activations.tracing.elementwise import Reading, read_activation
+from actfuse.activations.tracing.expression import Expression
+from actfuse.activations.tracing.introspection import (
     Unfusable,
-    children_of,
+    child,
     is_opaque,
-    looks_linear,
     original_class,
+    tensor_at,
 )
+from actfuse.activations.tracing.operations import operation
+from actfuse.activations.tracing.tracer import trace
+from actfuse.children import Linear, Mlp
+from actfuse.fusing.layers import children_of, looks_linear
 from actfuse.fusing.program import Bypassed, EagerActivation, Program, Ref, Step
-from actfuse.fusing.tracing import trace
 from actfuse.fusing.verify import same_linear_map
 
 _RESHAPING = {"size", "view", "reshape", "getitem", "add"}  # `add` joins tuples of sizes
@@ -32,6 +35,7 @@ class Match(NamedTuple):
     nodes: list[fx.Node]  # the nodes that the MLP replaces, in order
     activation: Expression
     second_layer: str | None  # the second layer, even if it cannot be fused
+    setup: tuple[fx.Node, ...] = ()  # what the activation computes from its parameters alone
 
 
 def as_linear(owner: nn.Module, path: str) -> Linear | None:
@@ -97,11 +101,11 @@ def _match_first_layer(owner: nn.Module, node: fx.Node, first: Linear) -> Match 
     halves = _packed_halves(node)
     for half, source in enumerate(halves or [node]):
         found = read_activation(owner, source)
-        if found is None or not found[0].is_activation(owner):
+        if found is None or not found.expression.is_activation(owner):
             continue
-        expression, nodes = found[0], [node, *found[1]]
-        mlp = Mlp(first, name_for(owner, expression), expression.param)
-        mlp = replace(mlp, eager_act=_eager_activation(source, found[1]))
+        expression, nodes = found.expression, [node, *found.nodes]
+        act, param = expression.with_live_tensors(owner)
+        mlp = Mlp(first, act, param, eager_act=_eager_activation(source, found))
         gate = _gate_partner(nodes[-1])
         if halves:
             if gate is None or gate[1] is not halves[1 - half]:
@@ -112,15 +116,14 @@ def _match_first_layer(owner: nn.Module, node: fx.Node, first: Linear) -> Match 
             if w.shape == w_up.shape and (b is None) == (b_up is None):
                 mlp, nodes = replace(mlp, up=up), [*nodes, *gate]
         width = len(first.tensors(owner)[0]) // (2 if halves else 1)
-        if mlp.param is None or tensor_at(owner, mlp.param).numel() in (1, width):
-            return Match(mlp, sorted(nodes), expression, None)
+        if all(tensor_at(owner, path).numel() in (1, width) for path in expression.tensors):
+            return Match(mlp, sorted(nodes), expression, None, tuple(found.setup))
     return None
 
 
-def _eager_activation(source: fx.Node, nodes: list[fx.Node]) -> EagerActivation:
-    tensors = [arg for node in nodes for arg in node.all_input_nodes if arg.op == "get_attr"]
+def _eager_activation(source: fx.Node, reading: Reading) -> EagerActivation:
     refs, steps = {source: Ref(0)}, []
-    for node in dict.fromkeys([*tensors, *nodes]):
+    for node in (*reading.setup, *reading.nodes):
         args, kwargs = _plain(node.args, refs), _plain(node.kwargs, refs)
         steps.append(Step(node.op, node.target, args, kwargs, frees=()))
         refs[node] = Ref(len(refs))
@@ -136,7 +139,7 @@ def _extend_to_second_layer(owner: nn.Module, match: Match, taken: Collection[fx
             between = tuple(str(link.target) for link in chain)
             mlp = replace(match.mlp, between=between, last=last)
             whole = match._replace(mlp=mlp, nodes=[*match.nodes, *chain, node])
-            return whole if _are_consecutive(whole.nodes) else match
+            return whole if _are_consecutive(whole) else match
         if looks_linear(child(owner, str(node.target))):
             break
         chain.append(node)
@@ -144,9 +147,10 @@ def _extend_to_second_layer(owner: nn.Module, match: Match, taken: Collection[fx
     return match
 
 
-def _are_consecutive(nodes: list[fx.Node]) -> bool:
+def _are_consecutive(match: Match) -> bool:
     """Merging nodes must not move them past one that draws random numbers or writes in place."""
-    calls = [node for node in nodes[0].graph.nodes if node.op != "get_attr"]
+    nodes = match.nodes
+    calls = [n for n in nodes[0].graph.nodes if n.op != "get_attr" and n not in match.setup]
     start = calls.index(nodes[0])
     return calls[start : start + len(nodes)] == nodes
 
@@ -175,10 +179,10 @@ def find_matches(owner: nn.Module, graph: fx.Graph) -> tuple[list[Match], dict[s
         try:
             match = first and _match_first_layer(owner, node, first)
         except Unfusable as error:
-            reasons[node.target] = str(error)
+            reasons[node.target] = f"its activation cannot be fused: {error}"
             continue
         route = _nodes_to_next_linear(owner, match.nodes[-1] if match else node)
-        if match and _are_consecutive(match.nodes) and not taken.intersection(match.nodes):
+        if match and _are_consecutive(match) and not taken.intersection(match.nodes):
             match = _extend_to_second_layer(owner, match, taken)
             if route or match.nodes[0].args[0].op == "placeholder":  # type: ignore[union-attr]
                 matches.insert(
@@ -205,7 +209,7 @@ def _why_not(owner: nn.Module, node: fx.Node, first: Linear | None, route: list[
     ]
     if first is None:
         found = read_activation(owner, (_packed_halves(node) or [node])[0])
-        activated = found and found[0].is_activation(owner)
+        activated = found and found.expression.is_activation(owner)
         return f"{describe(node)} is not a plain Linear" if activated else ""
     if not between or operation(between[0]) in ("add", "iadd", "mul"):
         return ""  # a low-rank pair, a residual, or the other factor of a gate
@@ -221,13 +225,16 @@ def build_program(
 ) -> Program:
     ends = {match.nodes[-1]: match for match in matches}
     merged = {node for match in matches for node in match.nodes}
+    # The formula repeats its setup, so that is dropped unless something else uses it.
+    for node in sorted({node for match in matches for node in match.setup}, reverse=True):
+        if merged.issuperset(node.users):
+            merged.add(node)
     inputs = [node for node in graph.nodes if node.op == "placeholder"]
     refs = {node: Ref(index) for index, node in enumerate(inputs)}
     steps: list[tuple[str, Any, Any, Any]] = []
     last_use: dict[int, int] = {}
     for node in graph.nodes:
-        unused = node.op == "get_attr" and merged.issuperset(node.users)
-        if node in refs or unused or (node in merged and node not in ends):
+        if node in refs or (node in merged and node not in ends):
             continue
         call = ends[node].nodes[0] if node in ends else node
         kind, target = ("mlp", ends[node].mlp) if node in ends else (node.op, node.target)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from actfuse.children import child
+from actfuse.activations.tracing.introspection import child
 from actfuse.fusing.matching import Match
 from actfuse.fusing.recognition import recognise
 
@@ -24,8 +24,8 @@ class FoundMlp:
         return self._match.mlp.act
 
     @property
-    def param(self) -> Tensor | None:
-        """The activation's learnable tensor, of shape (1,) or (hidden,)."""
+    def param(self) -> Tensor | dict[str, Tensor] | None:
+        """The activation's learnable tensor, or several by name, as the ops take them."""
         return self._match.mlp.learnable(self.module)
 
     def parameters(self) -> list[nn.Parameter]:
@@ -33,7 +33,9 @@ class FoundMlp:
         mlp = self._match.mlp
         paths = [mlp.first.path, mlp.up and mlp.up.path, self._match.second_layer]
         found = [p for path in paths if path for p in child(self.module, path).parameters()]
-        return found + [p for name, p in self.module.named_parameters() if name == mlp.param]
+        own = mlp.param.values() if isinstance(mlp.param, dict) else [mlp.param or ""]
+        names = {path.partition("[")[0] for path in own}
+        return found + [p for name, p in self.module.named_parameters() if name in names]
 
 
 def find_mlps(model: nn.Module) -> list[FoundMlp]:

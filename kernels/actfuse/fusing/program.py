@@ -5,18 +5,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from actfuse.children import (
-    Cause,
-    Linear,
-    Mlp,
-    Obstacle,
+from actfuse.activations.tracing.attributes import Setting
+from actfuse.activations.tracing.introspection import (
     child,
-    global_obstacle,
     hooked,
-    is_plain,
+    joined,
+    original_class,
     tensor_at,
 )
-from actfuse.fusing.layers import Setting, children_of, joined, original_class
+from actfuse.children import Cause, Linear, Mlp, Obstacle, global_obstacle, is_plain
+from actfuse.fusing.layers import children_of
 
 # Pickled modules look these classes up here.
 __all__ = ["Bypassed", "Linear", "Mlp", "Program", "Ref", "Step"]

@@ -3,26 +3,30 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import fx, nn
 
 from actfuse import _private
-from actfuse.children import child, global_obstacle, hooked
-from actfuse.fusing.elementwise import Expression, suggests_mlp
-from actfuse.fusing.fused import Fused, Programs
-from actfuse.fusing.layers import (
+from actfuse.activations.tracing.elementwise import read_checked_module
+from actfuse.activations.tracing.expression import Expression
+from actfuse.activations.tracing.introspection import (
     Unfusable,
-    children_of,
+    child,
+    hooked,
     is_opaque,
     joined,
-    looks_linear,
     methods_run_by,
     names_used_by,
     original_class,
 )
+from actfuse.activations.tracing.operations import TEXTS
+from actfuse.activations.tracing.tracer import trace
+from actfuse.children import global_obstacle
+from actfuse.fusing.fused import Fused, Programs
+from actfuse.fusing.layers import children_of, looks_linear
 from actfuse.fusing.matching import Match, as_linear, build_program, find_matches
-from actfuse.fusing.tracing import trace
 from actfuse.fusing.verify import check_program
 from actfuse.modules import ActivationLayer, FusedMlp
 
@@ -171,4 +175,13 @@ def _seems_mlp(module: nn.Module, layers: list[str]) -> bool:
     used = names_used_by(original_class(module), "forward")
     attributes = [*module.children(), *vars(module).values()]
     named = {"relu", "gelu", "silu", "mish"}.intersection(used)
-    return len(layers) >= 2 and bool(named or any(map(suggests_mlp, attributes)))
+    return len(layers) >= 2 and bool(named or any(map(_is_activation, attributes)))
+
+
+def _is_activation(attribute: Any) -> bool:
+    if not isinstance(attribute, nn.Module):
+        return callable(attribute) and getattr(attribute, "__name__", "") in TEXTS
+    try:
+        return read_checked_module(attribute)[0].is_activation(attribute)
+    except Unfusable:
+        return False

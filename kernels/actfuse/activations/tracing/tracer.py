@@ -20,8 +20,15 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from actfuse import _private
-from actfuse.fusing.layers import (
+from actfuse.activations.tracing.attributes import (
+    STORES,
+    AttributeProxy,
     Setting,
+    Settings,
+    Watcher,
+    watch,
+)
+from actfuse.activations.tracing.introspection import (
     Unfusable,
     joined,
     methods_run_by,
@@ -29,7 +36,6 @@ from actfuse.fusing.layers import (
     original_class,
     shallow_copy,
 )
-from actfuse.fusing.watching import STORES, AttributeProxy, Settings, Watcher, watch
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 
@@ -43,12 +49,18 @@ class Trace(NamedTuple):
         return self.graphs[True] is not self.graphs[False]
 
 
-def trace(module: nn.Module, method: str, inlined: Collection[str] = ()) -> Trace:
-    """Children named in `inlined` are traced through; any other appears as a single call."""
+def trace(
+    module: nn.Module, method: str, inlined: Collection[str] = (), *, as_activation: bool = False
+) -> Trace:
+    """Children named in `inlined` are traced through; any other appears as a single call.
+
+    With `as_activation`, the method gets one argument, and its optional ones keep their defaults.
+    It may then use scalar tensors and autograd functions, so the caller must check the gradient.
+    """
     graphs = {}
     settings: Settings = {}
     for training in (False, True):
-        tracers = (_Tracer(inlined, training, on, settings) for on in (True, False))
+        tracers = (_Tracer(inlined, training, on, settings, as_activation) for on in (True, False))
         graph, other = (_trace(module, method, tracer) for tracer in tracers)
         if _structure(graph) != _structure(other):
             raise Unfusable(f"{method} depends on autocast or on whether gradients are recorded")
@@ -58,11 +70,17 @@ def trace(module: nn.Module, method: str, inlined: Collection[str] = ()) -> Trac
     return Trace(graphs, tuple(settings.values()))
 
 
-def arguments_of(module: nn.Module, method: str) -> tuple[str, ...]:
+def arguments_of(module: nn.Module, method: str, as_activation: bool = False) -> tuple[str, ...]:
     """The names of the method's arguments. Refuses code with parts that a trace cannot see."""
     cls = original_class(module)
     parameters = list(inspect.signature(getattr(cls, method)).parameters.values())[1:]
-    if any(p.default is not p.empty or p.kind != p.POSITIONAL_OR_KEYWORD for p in parameters):
+    if as_activation:
+        variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+        required = [p for p in parameters[1:] if p.default is p.empty and p.kind not in variadic]
+        if required or not parameters:
+            raise Unfusable(f"{method} does not take exactly one tensor")
+        parameters = parameters[:1]
+    elif any(p.default is not p.empty or p.kind != p.POSITIONAL_OR_KEYWORD for p in parameters):
         raise Unfusable(f"{method} takes optional arguments")
     for name, function in methods_run_by(cls, method).items():
         plain = inspect.isfunction(function) and not hasattr(function, "__wrapped__")
@@ -78,7 +96,7 @@ def _structure(graph: fx.Graph) -> list[tuple[Any, ...]]:
 
 
 def _trace(module: nn.Module, method: str, tracer: "_Tracer") -> fx.Graph:
-    names = arguments_of(module, method)
+    names = arguments_of(module, method, tracer.as_activation)
     inputs = [tracer.create_proxy("placeholder", name, (), {}) for name in names]
     clone = tracer.clone(module, "")
     state, random_state = tracer.state(), RandomState()
@@ -99,7 +117,7 @@ def _trace(module: nn.Module, method: str, tracer: "_Tracer") -> fx.Graph:
     if state != tracer.state() or tracer.leaked():
         raise Unfusable(STORES)
     # An autograd function whose forward is the identity, as in gradient reversal, shows only here.
-    if autograd_nodes != _private.autograd_node_count():
+    if autograd_nodes != _private.autograd_node_count() and not tracer.as_activation:
         raise Unfusable(f"{method} has its own autograd function")
     for node in list(tracer.graph.nodes):
         if node.op == "get_attr" and not node.users:
@@ -138,10 +156,15 @@ class _Proxy(fx.Proxy):
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
     def __init__(
-        self, inlined: Collection[str], training: bool, modes_on: bool, settings: Settings
+        self,
+        inlined: Collection[str],
+        training: bool,
+        modes_on: bool,
+        settings: Settings,
+        as_activation: bool,
     ) -> None:
         super().__init__(fx.Graph())
-        self.settings = settings
+        self.settings, self.as_activation = settings, as_activation
         self.inlined, self.training, self.modes_on = inlined, training, modes_on
         self.clones: list[nn.Module] = []
         self.values: list[weakref.ref[fx.Proxy]] = []
@@ -153,13 +176,16 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         return proxy
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, **more: Any) -> Any:  # type: ignore[override]
-        if kind.startswith("call") and set(_grad_and_autocast_flags()) != {self.modes_on}:
+        flags = _grad_and_autocast_flags()  # inside an autograd function, gradients are off
+        if kind.startswith("call") and set(flags[self.as_activation :]) != {self.modes_on}:
             raise Unfusable("it switches autocast or gradients, or has its own autograd function")
         if target is F.dropout and (kwargs["p"] == 0 or kwargs["training"] is False):
             return args[0]
         return super().create_proxy(kind, target, args, kwargs, **more)
 
     def create_arg(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and self.as_activation and _is_number(value):
+            return self.create_node("call_function", scalar_tensor, (value.item(),), {})
         if isinstance(value, torch.Tensor):  # one tensor would then serve every call and device
             raise Unfusable("it uses a tensor that is neither an argument nor an attribute")
         return super().create_arg(value)
@@ -197,6 +223,16 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             for clone in self.clones
             for name, value in vars(clone).items()
         ]
+
+
+def scalar_tensor(value: float) -> torch.Tensor:
+    """Stands in a graph for a constant such as `torch.tensor(2.0)`."""
+    return torch.tensor(value)
+
+
+def _is_number(tensor: torch.Tensor) -> bool:
+    is_constant = type(tensor) is torch.Tensor and not tensor.requires_grad
+    return is_constant and tensor.dim() == 0 and tensor.device.type == "cpu"
 
 
 def _contents(value: Any) -> Any:

@@ -6,16 +6,35 @@ import functools
 import inspect
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
-from actfuse.fusing.layers import Setting, Unfusable, joined, original_class
+from actfuse.activations.tracing.introspection import Unfusable, child, joined, original_class
 
 STORES = "it stores values as it runs"
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _MODULE_ATTRIBUTES = frozenset([*dir(nn.Module), *vars(nn.Module())])
+
+
+class Setting(NamedTuple):
+    """An attribute whose value a trace assumes."""
+
+    path: str  # of a module
+    names: tuple[str, ...]  # the chain of attributes, as in ("config", "scale"); () for the class
+    value: Any  # None if it was absent; `Tensor` for any tensor, which is read on each call
+
+    def holds(self, owner: nn.Module) -> bool:
+        now = child(owner, self.path)
+        if not self.names:
+            return original_class(now) is self.value
+        for name in self.names:
+            now = getattr(now, name, None)
+        if self.value is Tensor:
+            return isinstance(now, Tensor)
+        return type(now) is type(self.value) and now == self.value
+
 
 Names = tuple[str, ...]
 Settings = dict[tuple[str, Names], Setting]
