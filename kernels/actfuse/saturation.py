@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from actfuse.activations import stored_activation
+from actfuse.activations.formula.params import as_argument, initial_params
 from actfuse.fusing import FoundMlp, find_mlps, record_preactivations
 
 FLAT_BELOW = 0.01  # |derivative|
@@ -42,13 +43,20 @@ class Saturation:
 
 
 def value_and_slope(act: str, z: Tensor, param: Any = None) -> tuple[Tensor, Tensor]:
-    """The activation and its derivative at `z`. `param` defaults to its initial value."""
+    """The activation and its derivative at `z`.
+
+    `param` is a tensor, or several by name. It defaults to the initial values.
+    """
     activation = stored_activation(act)
-    if param is None and activation.param_init is not None:
-        param = z.new_full((1,), activation.param_init)
+    initial = initial_params(activation)
+    if param is None:
+        params = [z.new_full((1,), value) for value in initial.values()]
+    else:
+        given = [param[name] for name in initial] if isinstance(param, Mapping) else [param]
+        params = [tensor.detach().to(z.dtype) for tensor in given]
     with torch.enable_grad():
         z = z.detach().requires_grad_()
-        value = activation.reference(z, None if param is None else param.detach().to(z.dtype))
+        value = activation.reference(z, as_argument(params))
         slope = torch.autograd.grad(value.sum(), z)[0] if value.requires_grad else z * 0
     return value.detach(), slope.detach()
 

@@ -5,6 +5,7 @@ import math
 import pickle
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import timm.layers
@@ -14,6 +15,7 @@ from torch import nn
 
 import actfuse
 from actfuse.activations import get_activation, parse_act_option
+from actfuse.activations.tracing import code as tracing
 from actfuse.activations.tracing.operations import TEXTS
 from actfuse.kernels.launch import record_launches
 
@@ -226,3 +228,25 @@ def test_no_other_text_imports_a_file(mine):
         with pytest.raises(ValueError, match="only the command line"):
             use("mine.py:Bent")
     assert not mine.with_name("mine.py.ran").exists()
+
+
+def test_code_first_met_under_compile(device):
+    def function(x):
+        return actfuse.bias_act(x, None, telu)
+
+    x = torch.randn(4, 16, device=device)
+    with record_launches() as launches:
+        y = torch.compile(function, fullgraph=True, backend="aot_eager")(x)
+    assert launches
+    torch.testing.assert_close(y, telu(x))
+
+
+def test_a_function_is_traced_again_only_if_what_it_reads_has_changed(monkeypatch):
+    traced, trace = [], tracing._formula_of
+    monkeypatch.setattr(tracing, "_formula_of", lambda *args: traced.append(1) or trace(*args))
+    gain, config = 2, SimpleNamespace(gain=2)
+    functions = (lambda x: gain * torch.atan(x)), (lambda x: config.gain * torch.atan(x))
+    assert {get_activation(functions[0]).name for _ in range(3)} == {"2 * atan(x)"}
+    assert len(traced) == 1 and get_activation(functions[1]).name == "2 * atan(x)"
+    gain = config.gain = 3
+    assert {get_activation(function).name for function in functions} == {"3 * atan(x)"}

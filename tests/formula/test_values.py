@@ -242,7 +242,7 @@ def test_second_derivatives_pass_through_an_undefined_branch():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("log(x)", "undefined for x <= 0$"),
+        ("log(3x)", "undefined for x <= 0$"),
         ("sqrt(x - 2.5)", "undefined for x < 2.5$"),
         ("sqrt(1 - x^2)", "x < -1 and x > 1; it has no finite derivative at x = -1 and x = 1"),
         ("log(x^2 - 4)", "undefined for -2 <= x <= 2$"),

@@ -117,6 +117,27 @@ def test_a_threshold_that_gets_no_gradient_is_fused(fuse_checked):
     assert fuse_checked(model, features())[1] == ["mlp"]
 
 
+def positive_slope(self, x):
+    slope = F.softplus(self.beta)
+    h = self.up(x)
+    return self.down(h * torch.sigmoid(slope * h))
+
+
+def slope_with_another_use(self, x):
+    h, slope = self.up(x), self.beta.exp()
+    return self.down(torch.tanh(slope * h)) / slope
+
+
+def one_element(self, x):
+    h = self.up(x)
+    return self.down(torch.tanh(self.down.bias[3] * h))
+
+
+@pytest.mark.parametrize("forward", [positive_slope, slope_with_another_use, one_element])
+def test_an_activation_may_compute_on_its_parameter(forward, fuse_checked):
+    assert fuse_checked(written(forward), features())[1] == ["mlp"]
+
+
 @pytest.mark.parametrize("forward", [learnable_swish, kinked, updates_its_input])
 def test_written_out_code_is_fused_with_its_kinks(forward, fuse_checked):
     model = written(forward)

@@ -6,6 +6,7 @@ from actfuse.activations.definition import (
     defined_activations,
     get_activation,
 )
+from actfuse.activations.formula.params import initial_params
 from actfuse.activations.formula.registry import FormulaWarning
 from actfuse.activations.lookup import list_activations, stored_activation
 from actfuse.activations.options import NamedActivation, parse_act_option
@@ -19,6 +20,7 @@ __all__ = [
     "define_activation",
     "defined_activations",
     "get_activation",
+    "initial_params",
     "list_activations",
     "parse_act_option",
     "stored_activation",

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from actfuse._private import constant_for_dynamo
+from actfuse.activations.formula.params import as_argument, initial_params
 from actfuse.activations.formula.registry import parameters_without_gradient
-from actfuse.activations.lookup import initial_params, stored_activation
+from actfuse.activations.lookup import stored_activation
 from actfuse.spec import Activation
 
 
@@ -40,8 +41,7 @@ class ActivationModule(nn.Module):
             nn.init.constant_(param, initial[name])
 
     def forward(self, z: Tensor) -> Tensor:
-        params: Any = list(self.params().values())
-        return stored_activation(self.name).reference(z, params[0] if len(params) == 1 else params)
+        return stored_activation(self.name).reference(z, as_argument(list(self.params().values())))
 
     def extra_repr(self) -> str:
         return self.name

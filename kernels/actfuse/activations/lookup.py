@@ -9,7 +9,6 @@ from actfuse._private import constant_for_dynamo
 from actfuse.activations.builtin import BUILT_IN
 from actfuse.activations.formula.names import function_named
 from actfuse.activations.formula.registry import from_formula
-from actfuse.activations.formula.syntax import parse
 from actfuse.spec import Activation
 
 WORD = re.compile(r"[A-Za-z_][A-Za-z_0-9]{0,63}")
@@ -57,9 +56,3 @@ def _refuse_unknown_name(text: str) -> None:
             f"act must be a name or a formula, found {text[:80]!r}: only the command line's --act "
             "imports a file. In Python, pass the function or the module itself"
         )
-
-
-def initial_params(act: Activation) -> dict[str, float]:
-    if act.param_init is None:
-        return {}
-    return {"a": act.param_init} if act.name in BUILT_IN else parse(act.name).params

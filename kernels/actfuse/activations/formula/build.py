@@ -35,8 +35,6 @@ def build(formula: Formula) -> Built:
 
 def _build(formula: Formula) -> Built:
     value, count = stable_form(formula), len(formula.params)
-    if count > 1:
-        raise FormulaError(f"the kernels take one learnable parameter, found {count}")
     init = next(iter(formula.params.values()), None)
     known = truths(formula)
     if all(sample.truth is None for sample in known):

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 import sympy
 import torch
 
+from actfuse.activations.formula.params import as_argument
 from actfuse.activations.formula.precise import mp
 from actfuse.activations.formula.reference_code import reference_function
-from actfuse.activations.formula.samples import FAR, POINTS, Sample, as_argument, initial_params
+from actfuse.activations.formula.samples import FAR, POINTS, Sample, params_at_points
 from actfuse.activations.formula.symbols import Expr, X, call, choose, number, where
 from actfuse.activations.formula.tree import Formula
 
@@ -18,7 +19,7 @@ from actfuse.activations.formula.tree import Formula
 def keeping_nan(value: Expr, formula: Formula) -> Expr:
     """Makes NaN in give NaN out, if `value` does not: a comparison with NaN is simply false."""
     z = torch.full_like(POINTS, math.nan)
-    a = as_argument(initial_params(formula))
+    a = as_argument(params_at_points(formula))
     if value.has(X) and reference_function(value, len(formula.params))(z, a).isnan().all():
         return value
     return where(call("equal", X, X), value, X)

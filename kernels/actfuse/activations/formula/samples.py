@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from actfuse.activations.formula.kernel_code import KernelCode
+from actfuse.activations.formula.params import as_argument
 from actfuse.activations.formula.precise import Real, Undefined, evaluate, mp
 from actfuse.activations.formula.reference_code import reference_function
 from actfuse.activations.formula.simulation import simulate
@@ -90,19 +91,14 @@ def truths(formula: Formula) -> list[Sample]:
     return [at(point) for point in POINTS.tolist()]
 
 
-def initial_params(formula: Formula) -> list[Tensor]:
+def params_at_points(formula: Formula) -> list[Tensor]:
     """Each parameter, once for each point."""
     return [torch.full_like(POINTS, value) for value in formula.params.values()]
 
 
-def as_argument(params: list[Tensor]) -> Any:
-    """What generated functions take as `a`."""
-    return tuple(params) if params[1:] else params[0] if params else None
-
-
 def reference_samples(value: Expr, formula: Formula, truths: list[Sample]) -> list[Sample]:
     """The reference, with autograd's slopes."""
-    z, *params = leaves = [t.requires_grad_() for t in (POINTS.clone(), *initial_params(formula))]
+    z, *params = leaves = [t.requires_grad_() for t in (POINTS.clone(), *params_at_points(formula))]
     y = reference_function(value, len(params))(z, as_argument(params))
     return _filled(truths, (y, *torch.autograd.grad(y.sum(), leaves, materialize_grads=True)))
 
@@ -110,7 +106,7 @@ def reference_samples(value: Expr, formula: Formula, truths: list[Sample]) -> li
 def kernel_samples(value: Expr, formula: Formula, truths: list[Sample]) -> list[Sample]:
     """The kernel's own code, with sympy's slopes."""
     kernel = KernelCode(with_derivatives(value, len(formula.params))).function()
-    return _filled(truths, simulate(kernel, POINTS, as_argument(initial_params(formula))))
+    return _filled(truths, simulate(kernel, POINTS, as_argument(params_at_points(formula))))
 
 
 def _filled(truths: list[Sample], results: Iterable[Any]) -> list[Sample]:

@@ -18,6 +18,8 @@ from actfuse.activations.tracing.verify import check_activation
 
 Code = Callable[..., Any]
 
+_formulas: dict[Any, str] = {}  # by `_cache_key`. Tracing takes far longer than an op
+
 
 @constant_for_dynamo
 def formula_of(code: Code, initial: dict[str, float] | None = None) -> str:
@@ -26,6 +28,36 @@ def formula_of(code: Code, initial: dict[str, float] | None = None) -> str:
     A module's parameters start at their present values, or at those in `initial`. Its buffers and
     frozen parameters become constants.
     """
+    key = None if initial else _cache_key(code)
+    if key is None:
+        return _formula_of(code, initial)
+    if key not in _formulas:
+        _formulas[key] = _formula_of(code, None)
+    return _formulas[key]
+
+
+def _cache_key(code: Any) -> Any:
+    """All that a function's result depends on, or None if it reads something that may change."""
+    if _is_fixed(code):
+        return code
+    if not inspect.isfunction(code) or code.__kwdefaults__ or _takes_no_arguments(code):
+        return None
+    names = code.__code__.co_names
+    read = [code.__globals__[name] for name in names if name in code.__globals__]
+    read += [*(code.__defaults__ or ()), *(cell.cell_contents for cell in code.__closure__ or ())]
+    has_inner_function = any(map(inspect.iscode, code.__code__.co_consts))
+    return (code.__code__, *read) if all(map(_is_fixed, read)) and not has_inner_function else None
+
+
+def _is_fixed(value: Any) -> bool:
+    """True for a number, and for PyTorch's and `math`'s modules and functions."""
+    if inspect.ismodule(value) or inspect.isfunction(value) or inspect.isbuiltin(value):
+        home = value.__name__ if inspect.ismodule(value) else value.__module__ or ""
+        return home.partition(".")[0] in ("torch", "math")
+    return type(value) in (int, float, bool)
+
+
+def _formula_of(code: Code, initial: dict[str, float] | None) -> str:
     with _refusing(code):
         module = _as_module(code)
         expression = _read(module)
@@ -53,11 +85,20 @@ def _refusing(code: Code) -> Iterator[None]:
         raise ValueError(f"{label} cannot be an activation: {error}") from error
 
 
+class _Function(nn.Module):
+    def __init__(self, function: Code) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return vars(self)["function"](x)  # the tracer would refuse an attribute it cannot watch
+
+
 def _as_module(code: Code) -> nn.Module:
     if isinstance(code, nn.Module):
         return code
     if not _takes_no_arguments(code):
-        return type("Function", (nn.Module,), {"forward": lambda self, x: code(x)})()
+        return _Function(code)
     try:
         with torch.device("cpu"), torch.random.fork_rng(devices=[]):
             made = code()
@@ -73,7 +114,7 @@ def _takes_no_arguments(code: Code) -> bool:
     while isinstance(code, functools.partial):
         code = code.func
     if inspect.isfunction(code):
-        return not inspect.signature(code).parameters
+        return not (code.__code__.co_argcount or code.__code__.co_flags & inspect.CO_VARARGS)
     return isinstance(code, type)
 
 
@@ -91,7 +132,7 @@ def _scalar(module: nn.Module, path: str) -> Tensor:
     if tensor.numel() != 1:
         raise Unfusable(
             f"{path} has {tensor.numel()} elements, and a formula holds only scalars. For one "
-            "value for each hidden unit, give the module to an op, or call fuse on a model with it"
+            "value for each hidden unit, call fuse on a model that has the module"
         )
     return tensor
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from actfuse import _private
 from actfuse._private import tree_flatten
+from actfuse.activations.formula.params import as_argument
 from actfuse.activations.lookup import stored_activation
 from actfuse.activations.tracing.expression import ParamPaths
 from actfuse.activations.tracing.introspection import Unfusable, shallow_copy, tensor_at
@@ -75,7 +76,7 @@ def check_activation(module: nn.Module, act: str, paths: ParamPaths, own_values:
 
     clone = runnable_copy(module, False, in_float64)
     given = [paths] if isinstance(paths, str) else list((paths or {}).values())
-    params: Any = [tensor_at(clone, path).reshape(-1) for path in given]
+    params = [tensor_at(clone, path).reshape(-1) for path in given]
     z = torch.arange(-200, 201, dtype=torch.float64, device="cpu").div(49.3).sinh()[:, None]
     z = z.expand(-1, max(map(len, params), default=1))
     reference = stored_activation(act).reference
@@ -89,7 +90,7 @@ def check_activation(module: nn.Module, act: str, paths: ParamPaths, own_values:
             expected = observed(clone.forward, scale)
         except Exception as error:  # the user's own code
             raise Unfusable(f"it fails on a sample input ({error})") from error
-        found = observed(lambda z: reference(z, params[0] if len(params) == 1 else params), scale)
+        found = observed(lambda z: reference(z, as_argument(params)), scale)
         for what, ours, theirs in zip(("values", "gradients"), found, expected, strict=True):
             # With room for code that computes in fp32.
             if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 2e-6, 1e-6, True):
