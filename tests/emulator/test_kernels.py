@@ -7,10 +7,8 @@ import triton
 import actfuse
 from actfuse import reference
 from actfuse.accuracy import activation_errors
-from actfuse.dispatch import selection
 from actfuse.dispatch.attention import attention_candidates, example_inputs
 from actfuse.dispatch.candidates import candidates
-from actfuse.dispatch.plans import Plan
 from cases import DTYPES, assert_as_accurate, call_for, check, doubled, results
 from example_layers import (
     ATTENTION,
@@ -96,31 +94,30 @@ def test_every_activation_on_every_input_with_the_hardwares_worst_error(gpu, act
         check_activation(gpu, act, dtype)
 
 
-def check_attention(gpu, spec, monkeypatch, batch=2):
+def check_attention(gpu, spec, batch=2):
     qkv, bias = example_inputs(spec, batch, "cpu")
     bias = bias if bias is None else bias.requires_grad_(spec.trains_bias)
     call = {"qkv": qkv.requires_grad_(), "heads": spec.heads, "bias": bias}
     eager, truth = (results(reference.attention, c) for c in (call, doubled(call)))
     for step in attention_candidates(spec, interpreted=False).forward[:-1]:
-        monkeypatch.setattr(selection, "plan_for", lambda *_, step=step: Plan(step, step))
         gpu.launches.clear()
-        with approximation_error(ApproximationError.MIXED):
+        with approximation_error(ApproximationError.MIXED), actfuse.force_path(f"{step} {step}"):
             assert_as_accurate(results(actfuse.attention, call), eager, truth)
         assert gpu.launches[1].kernel == "attention_backward_kernel"
 
 
 @pytest.mark.oldest_triton
 @pytest.mark.parametrize("name", ATTENTION)
-def test_attention(gpu, name, monkeypatch):
+def test_attention(gpu, name):
     """For Swin, so many samples that a program sums the bias's gradient over several."""
-    check_attention(gpu, ATTENTION[name], monkeypatch, batch=26 if name == "swin" else 2)
+    check_attention(gpu, ATTENTION[name], batch=26 if name == "swin" else 2)
 
 
 @slow
 @pytest.mark.parametrize("name", ATTENTION | LARGE_ATTENTION)
 @pytest.mark.parametrize("gpu", ARCHS, indirect=True)
-def test_attention_on_every_architecture(gpu, name, monkeypatch):
-    check_attention(gpu, (ATTENTION | LARGE_ATTENTION)[name], monkeypatch)
+def test_attention_on_every_architecture(gpu, name):
+    check_attention(gpu, (ATTENTION | LARGE_ATTENTION)[name])
 
 
 def test_what_256_more_rows_of_the_vit_block_cost(gpu):

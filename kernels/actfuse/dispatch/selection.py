@@ -24,6 +24,7 @@ from actfuse.kernels.launch import INTERPRETED
 from actfuse.spec import AnySpec, AttentionSpec, Spec
 
 _chosen: dict[tuple[torch.device, str], PlanPair] = {}  # by device and `layer_key`
+_recorders: list[list[AnySpec]] = []
 _forced: str | None = os.environ.get("ACTFUSE_PATH") or None
 
 
@@ -53,6 +54,24 @@ def chosen_plans() -> dict[str, dict[str, str]]:
     }
 
 
+@contextmanager
+def record_layers() -> Iterator[list[AnySpec]]:
+    """Collects the spec of each call that asks for a plan inside the block."""
+    layers: list[AnySpec] = []
+    _recorders.append(layers)
+    try:
+        yield layers
+    finally:
+        _recorders.pop()
+
+
+def is_always_simple(spec: AnySpec) -> bool:
+    """The kernels multiply fp32 without tensor cores, and would copy a transposed weight. cuBLAS
+    does neither, and it also follows PyTorch's TF32 setting. The interpreter takes the kernels."""
+    slower = spec.dtype == torch.float32 or (isinstance(spec, Spec) and spec.transposed)
+    return slower and not INTERPRETED
+
+
 def candidates_on(device: torch.device, spec: AnySpec, rows: int) -> Candidates:
     if isinstance(spec, AttentionSpec):
         return attention_candidates(spec, INTERPRETED)
@@ -67,6 +86,8 @@ def candidates_on(device: torch.device, spec: AnySpec, rows: int) -> Candidates:
 def plan_for(spec: AnySpec, device: torch.device, rows: int) -> Plan:
     if isinstance(spec, Spec) and not spec.has_fc1:
         return SIMPLE_PLAN
+    for layers in _recorders:
+        layers.append(spec)
     if _forced in PATHS:
         return candidates_on(device, spec, rows).first_plan(_forced)._replace(forced=True)
     if _forced is not None:
@@ -117,9 +138,7 @@ def abandon(step: Step, spec: AnySpec, device: torch.device, reason: Exception) 
 
 
 def _choose(spec: AnySpec, device: torch.device, rows: int) -> PlanPair:
-    # The kernels multiply fp32 without tensor cores and would copy a transposed weight. cuBLAS
-    # does neither, and it also follows PyTorch's TF32 setting.
-    if spec.dtype == torch.float32 or (isinstance(spec, Spec) and spec.transposed):
+    if is_always_simple(spec):
         return SIMPLE_PLAN, SIMPLE_PLAN
     stored = tables.stored_plans(spec, device)
     if stored is not None and all(plan == runnable(plan, spec, device, rows) for plan in stored):

@@ -28,6 +28,10 @@ def _verdict(passed: bool) -> str:
     return "ok" if passed else "FAILED"
 
 
+def _judged(error: float, bound: float) -> list[str]:
+    return [f"{error:.1e}", f"{bound:.1e}", _verdict(error <= bound)]
+
+
 def _check_activations(comparison: "Comparison") -> list[str]:
     """Prints the table, and returns what is out of bounds."""
     errors = comparison.activation_errors()
@@ -45,27 +49,49 @@ def _check_activations(comparison: "Comparison") -> list[str]:
             for act, found in errors.items()
         ),
     )
+    if any(max(e.eager) > 1 for found in errors.values() for e in found.values()):
+        print(
+            "Eager may exceed 1 without being at fault: it rounds after each operation, where a\n"
+            "kernel computes in fp32 and rounds once. Only the kernel columns count."
+        )
     return [f"the activation {act}" for act, ok in passed.items() if not ok]
 
 
 def _check_gradients(comparison: "Comparison") -> list[str]:
-    """Prints the table, and returns what is out of bounds."""
-    checks = list(comparison.gradient_checks())
+    """Prints two tables, and returns what is out of bounds."""
+    checks, layers = comparison.gradient_checks()
+    print_table(
+        "Each layer on every plan that it could take, against float64 (relative L2 error)",
+        ["layer", "plans", "worst", "error", "bound", ""],
+        ([c.layer, str(c.plans), c.result, *_judged(c.error, c.bound)] for c in layers),
+    )
     names = [f"{_PHASES[check.phase]} {check.precision}" for check in checks]
     print_table(
         "Every parameter's gradient on one batch, fused against eager (relative L2 error)",
         ["phase", "worst parameter", "error", "bound", ""],
         (
-            [name, c.parameter, f"{c.error:.1e}", f"{c.bound:.1e}", _verdict(c.passed)]
+            [name, c.parameter, *_judged(c.error, c.bound)]
             for name, c in zip(names, checks, strict=True)
         ),
     )
-    return [f"{name} gradients" for name, c in zip(names, checks, strict=True) if not c.passed]
+    return [
+        *(f"{c.result} of {c.layer} on plan '{c.plan}'" for c in layers if not c.passed),
+        *(f"{name} gradients" for name, c in zip(names, checks, strict=True) if not c.passed),
+    ]
+
+
+def _check_losses(comparison: "Comparison", fused: "Side", eager: "Side") -> list[str]:
+    """Prints the table, and returns what is out of bounds."""
+    checks = comparison.loss_checks(fused, eager)
+    print_table(
+        "Largest difference between the two runs' losses",
+        ["phase", "compared", "difference", "bound", ""],
+        ([_PHASES[c.phase], c.compared, *_judged(c.difference, c.bound)] for c in checks),
+    )
+    return [f"{_PHASES[c.phase]} loss ({c.compared})" for c in checks if not c.passed]
 
 
 def _show_runs(comparison: "Comparison", fused: "Side", eager: "Side") -> None:
-    from actfuse_training.comparison import largest_loss_difference
-
     def row(label: str, phase: str, key: str, form: Callable[[Any], str] = str) -> list[str]:
         values = [side.results.get(phase, {}).get(key) for side in (fused, eager)]
         return [label, *("-" if value is None else form(value) for value in values)]
@@ -89,10 +115,6 @@ def _show_runs(comparison: "Comparison", fused: "Side", eager: "Side") -> None:
         ["", "fused", "eager"],
         (cells for cells in rows if cells[1:] != ["-", "-"]),
     )
-    print()
-    for phase in phases:
-        if (difference := largest_loss_difference(fused, eager, phase)) is not None:
-            print(f"{_PHASES[phase]}: largest loss difference at any step {difference:.1e}")
 
 
 @takes_settings(*settings_except("compile", "pretrained", "allow_act_change"))
@@ -128,8 +150,9 @@ def compare(
         for side in SIDES
     ]
     _show_runs(comparison, *sides)
-    print(f"The runs are in {out}.")
+    failures += _check_losses(comparison, *sides)
+    print(f"\nThe runs are in {out}.")
     if failures:
         print(f"FAILED: out of bounds are {', '.join(failures)}.")
         raise typer.Exit(1)
-    print("Passed: activations and gradients are within their bounds.")
+    print("Passed: activations, layers, gradients and losses are within their bounds.")
