@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from actfuse import ops, reference
-from actfuse.activations import get_activation
+from actfuse.activations import Act, get_activation, initial_param
 
 
 class Errors(NamedTuple):
@@ -60,10 +60,10 @@ def allowed_sum_error(eager_error: float) -> float:
     return 1.5 * eager_error + 2e-6
 
 
-def activation_errors(act: str, dtype: torch.dtype, device: torch.device | str) -> ActivationErrors:
+def activation_errors(act: Act, dtype: torch.dtype, device: torch.device | str) -> ActivationErrors:
     """`bias_act` and its eager twin against float64, over `probe_inputs`."""
-    z, init = probe_inputs(dtype).to(device), get_activation(act).param_init
-    param = None if init is None else torch.full((1,), init, dtype=dtype, device=device)
+    z, activation = probe_inputs(dtype).to(device), get_activation(act)
+    act, param = activation.name, initial_param(activation, z)
 
     def run(op: Callable[..., Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
         x = x.detach().requires_grad_()

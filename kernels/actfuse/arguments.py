@@ -3,13 +3,14 @@
 The fused ops and their reference twins both start here.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from actfuse.activations import get_activation
-from actfuse.spec import NORMS, WEIGHTS, AttentionSpec, Spec, Tensors
+from actfuse.activations import Act, activation_of, live_module
+from actfuse.spec import NORMS, WEIGHTS, Activation, AttentionSpec, Spec, Tensors
 
 MAX_WIDTH = 2**30
 MAX_NORM_WIDTH = 2**14  # the norm holds a whole row in registers
@@ -18,29 +19,30 @@ _MAX_CACHED = 4096
 
 Weight = Tensor | tuple[Tensor, Tensor]
 Bias = Tensor | tuple[Tensor | None, Tensor | None] | None
+Param = Tensor | Mapping[str, Tensor] | None
 
 # By the settings and the tensors' metadata. Checking costs the host more than a small layer does.
 _checked: dict[tuple[Any, ...], Spec] = {}
 
 
-def bias_act(x: Tensor, bias: Tensor | None, act: str, param: Any) -> tuple[Tensors, Spec]:
+def bias_act(x: Tensor, bias: Tensor | None, act: Act, param: Any) -> tuple[Tensors, Spec]:
     _require_tensor("x", x)
     dtype = x.dtype
     # Under autocast the bias follows x, as a Linear's does.
-    if isinstance(bias, Tensor) and bias.dtype != dtype and _autocast_dtype(bias) is None:
+    if isinstance(bias, Tensor) and bias.dtype != dtype and autocast_dtype(bias) is None:
         dtype = torch.promote_types(dtype, bias.dtype)
-    tensors = Tensors(x=x, b1=bias, param=param)
-    return tensors, checked_spec(tensors, False, act=get_activation(act), dtype=dtype)
+    tensors, activation = _with_activation(Tensors(x=x, b1=bias, param=param), act)
+    return tensors, checked_spec(tensors, False, act=activation, dtype=dtype)
 
 
 def linear_act(
-    x: Tensor, weight: Tensor, bias: Tensor | None, act: str, param: Any
+    x: Tensor, weight: Tensor, bias: Tensor | None, act: Act, param: Any
 ) -> tuple[Tensors, Spec]:
     _require_tensor("weight", weight)
     return _with_matmuls(Tensors(x=x, w1=weight, b1=bias, param=param), act)
 
 
-def mlp(tensors: Tensors, act: str, gated: bool, **settings: Any) -> tuple[Tensors, Spec]:
+def mlp(tensors: Tensors, act: Act, gated: bool, **settings: Any) -> tuple[Tensors, Spec]:
     """`tensors.w1` and `tensors.b1` may each still be a (gate, up) pair."""
     if isinstance(tensors.w1, tuple | list) or isinstance(tensors.b1, tuple | list):
         w1, w_up = _gate_and_up("w1", tensors.w1, gated)
@@ -53,7 +55,7 @@ def mlp(tensors: Tensors, act: str, gated: bool, **settings: Any) -> tuple[Tenso
 
 
 def norm_mlp(
-    tensors: Tensors, act: str, gated: bool, norm: str, eps: float
+    tensors: Tensors, act: Act, gated: bool, norm: str, eps: float
 ) -> tuple[Tensors, Spec]:
     if not isinstance(norm, str) or norm not in NORMS:
         raise ValueError(f"norm must be one of {', '.join(map(repr, NORMS))}, found {norm!r}")
@@ -76,7 +78,7 @@ def attention(
             f"qkv must have shape (batch, tokens, 3 * width), with a width that {heads} heads "
             f"divide; found {tuple(qkv.shape)}"
         )
-    if (autocast := _autocast_dtype(qkv)) not in (None, qkv.dtype):
+    if (autocast := autocast_dtype(qkv)) not in (None, qkv.dtype):
         qkv = qkv.to(autocast)
     if bias is not None:
         bias = _attention_bias(bias, qkv, heads)
@@ -108,12 +110,45 @@ def describe_attention(
     return spec._replace(bias_dtype=bias.dtype, bias_groups=bias.shape[0], trains_bias=trains_bias)
 
 
-def _with_matmuls(tensors: Tensors, act: str, **settings: Any) -> tuple[Tensors, Spec]:
+def _with_matmuls(tensors: Tensors, act: Act, **settings: Any) -> tuple[Tensors, Spec]:
     _require_tensor("x", tensors.x)
-    autocast = _autocast_dtype(tensors.x)
+    autocast = autocast_dtype(tensors.x)
     dtype = autocast or tensors.x.dtype
     casts = autocast is not None
-    return tensors, checked_spec(tensors, casts, act=get_activation(act), dtype=dtype, **settings)
+    tensors, activation = _with_activation(tensors, act)
+    return tensors, checked_spec(tensors, casts, act=activation, dtype=dtype, **settings)
+
+
+def _with_activation(tensors: Tensors, act: Act) -> tuple[Tensors, Activation]:
+    """Looks `act` up, and makes its parameters one tensor."""
+    param = tensors.param
+    if isinstance(act, nn.Module):
+        act, param = live_module(act, param)
+    activation = activation_of(act)
+    if param is None:
+        return tensors, activation
+    if not isinstance(param, Tensor):
+        param = _stacked(param, activation, tensors.x)
+    return tensors._replace(param=param.contiguous()), activation
+
+
+def _stacked(params: Mapping[str, Tensor], act: Activation, x: Tensor) -> Tensor:
+    """A row for each parameter. If any has a value for each unit, the scalars are repeated."""
+    if not isinstance(params, Mapping):
+        raise TypeError(f"param must be a tensor or a dict, found {type(params).__name__}")
+    if set(params) != set(act.params) or not params:
+        needed = f"have the keys {list(act.params)}" if act.params else "be None"
+        raise ValueError(f"param must {needed} for {act.name!r}, found {list(params)}")
+    rows, units = [params[name] for name in act.params], 1
+    for name, row in zip(act.params, rows, strict=True):
+        _check_type_and_device(f"param[{name!r}]", row, x)
+        if row.dim() != 1 or (row.shape[0] != 1 and units not in (1, row.shape[0])):
+            found = tuple(row.shape)
+            raise ValueError(f"param[{name!r}] must have shape (1,) or (hidden,), found {found}")
+        units = units if row.shape[0] == 1 else row.shape[0]
+    if units != 1:  # in fp32, since a scalar's gradient is the sum over its row
+        rows = [row.to(torch.promote_types(row.dtype, torch.float32)).expand(units) for row in rows]
+    return torch.stack(rows) if len(rows) > 1 else params[next(iter(act.params))]
 
 
 def _require_tensor(name: str, value: object) -> None:
@@ -121,7 +156,7 @@ def _require_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a tensor, found {type(value).__name__}")
 
 
-def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The type that `nn.Linear` would cast this tensor to, if any."""
     kind = "cuda" if tensor.is_cuda else tensor.device.type
     if kind == "meta" or not torch.is_autocast_enabled(kind) or tensor.dtype == torch.float64:
@@ -162,7 +197,7 @@ def describe(tensors: Tensors, **settings: Any) -> Spec:
         width=width,
         hidden=hidden,
         out_width=hidden if w2 is None else w2.shape[0],
-        per_unit=param is not None and bool(param.numel() != 1),
+        per_unit=param is not None and bool(param.shape[-1:] != (1,)),
         transposed=not all(w is None or w.is_contiguous() for w in (w1, tensors.w_up, w2)),
         **settings,
     )
@@ -251,10 +286,13 @@ def _check_sizes(tensors: Tensors, spec: Spec) -> None:
 
 
 def _check_param(param: Tensor | None, spec: Spec) -> None:
-    name, hidden = spec.act.name, spec.hidden
-    if spec.act.param_init is None:
+    name, names, hidden = spec.act.name, list(spec.act.params), spec.hidden
+    if not names:
         if param is not None:
             raise ValueError(f"param must be None: {name!r} has no learnable parameter")
-    elif param is None or param.shape not in ((1,), (hidden,)):
+        return
+    rows = (len(names),) if len(names) > 1 else ()
+    if param is None or param.shape not in ((*rows, 1), (*rows, hidden)):
         found = None if param is None else tuple(param.shape)
-        raise ValueError(f"param must have shape (1,) or ({hidden},) for {name!r}, found {found}")
+        subject = f"param must be a dict, where {', '.join(names)} each" if rows else "param must"
+        raise ValueError(f"{subject} have shape (1,) or ({hidden},) for {name!r}, found {found}")

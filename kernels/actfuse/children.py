@@ -15,10 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from actfuse import _private
-from actfuse.activations import stored_activation
 from actfuse.activations.tracing.expression import ParamPaths, params_at
 from actfuse.activations.tracing.introspection import child, hooked
-from actfuse.dispatch.devices import backend
+from actfuse.arguments import autocast_dtype
 
 # Any other subclass (quantised, sharded, lazy) has arithmetic of its own.
 _PLAIN_TENSORS = (Tensor, nn.Parameter, *_private.TRACING_TENSOR_TYPES)
@@ -69,21 +68,6 @@ def module_obstacle(module: Any, kind: type, name: str) -> Obstacle | None:
     if type(module) is not kind:  # a parametrisation changes the class too
         return Obstacle(name, Cause.REPLACED)
     return Obstacle(name, Cause.HOOKED) if hooked(module) else None
-
-
-def matmul_dtype(x: Tensor) -> torch.dtype:
-    """The dtype of a Linear's output for this input."""
-    kind = x.device.type
-    casts = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
-    return torch.get_autocast_dtype(kind) if casts else x.dtype
-
-
-def refuse_jit_trace(x: Tensor) -> None:
-    """Gives one line instead of a traceback. Without the kernels, the ops can be traced."""
-    if torch.jit.is_tracing() and backend(x.device) != "eager":
-        raise TypeError(
-            "torch.jit cannot trace actfuse's kernels: use torch.compile or torch.export"
-        )
 
 
 def _weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
@@ -159,14 +143,13 @@ class Mlp:
             "b1": b1,
             "w2": w2,
             "b2": b2,
-            "act": stored_activation(self.act),
+            "act": self.act,
             "param": self.learnable(owner),
             "gated": paired or self.half is not None,
         }
 
     def run(self, owner: nn.Module, x: Tensor, ops: Any) -> Tensor:
         """Fuses as much as it now can. `ops` is `actfuse.ops` or `actfuse.reference`."""
-        refuse_jit_trace(x)
         if self.fuses_last(owner):
             return ops.mlp(x, **self.arguments(owner))
         if self.up is None and self.half is None:
@@ -186,8 +169,8 @@ class Mlp:
         That may be wider than the matmul's: autocast runs softplus in fp32, and an fp32 parameter
         promotes a bf16 z. Running the code on no rows shows the dtype, and launches nothing.
         """
-        act, param = stored_activation(self.act), self.learnable(owner)
-        z_dtype = matmul_dtype(x)
+        act, param = self.act, self.learnable(owner)
+        z_dtype = autocast_dtype(x) or x.dtype
         if self.eager_act is not None and z_dtype.itemsize == 2:
             with torch.no_grad():
                 dtype = self.eager_act(owner, x.new_empty((0, len(weight)), dtype=z_dtype)).dtype

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from actfuse import _private, ops, reference
-from actfuse.activations import Act, get_activation, stored_activation
+from actfuse.activations import Act, activation_of
 from actfuse.activations.layer import ActivationModule
 from actfuse.activations.tracing.introspection import child, hooked
 from actfuse.children import (
@@ -18,7 +18,6 @@ from actfuse.children import (
     is_plain,
     module_obstacle,
     passes_through,
-    refuse_jit_trace,
 )
 
 # The classes whose `forward` is known to be one of the kernels' norms. A subclass may differ.
@@ -50,8 +49,7 @@ class ActivationLayer(NotScriptable, ActivationModule):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        found = stored_activation(act) if isinstance(act, str) else get_activation(act)
-        super().__init__(found, device=device, dtype=dtype)
+        super().__init__(activation_of(act), device=device, dtype=dtype)
 
 
 class FusedMlp(NotScriptable, nn.Module):
@@ -150,7 +148,6 @@ class FusedMlp(NotScriptable, nn.Module):
         mlp, norm_arguments = self._as_one_op(), _norm_arguments(norm, x)
         if mlp is None or norm_arguments is None or hooked(self) or not is_plain(x):
             return reference.add_residual(x, self(norm(x)), scale, keep)
-        refuse_jit_trace(x)
         return ops.norm_mlp(x, scale=scale, keep=keep, **norm_arguments, **mlp.arguments(self))
 
 

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from actfuse import arguments
-from actfuse.arguments import Bias, Weight
+from actfuse.activations import Act
+from actfuse.arguments import Bias, Param, Weight
 from actfuse.dispatch.attention import sdpa
 from actfuse.spec import Spec, Tensors
 
@@ -76,13 +77,13 @@ def evaluate(tensors: Tensors, spec: Spec) -> Tensor:
     return output(pre_activation(tensors, spec), tensors, spec)
 
 
-def bias_act(x: Tensor, bias: Tensor | None, act: str, *, param: Tensor | None = None) -> Tensor:
+def bias_act(x: Tensor, bias: Tensor | None, act: Act, *, param: Param = None) -> Tensor:
     """Eager twin of `actfuse.bias_act`."""
     return evaluate(*arguments.bias_act(x, bias, act, param))
 
 
 def linear_act(
-    x: Tensor, weight: Tensor, bias: Tensor | None, act: str, *, param: Tensor | None = None
+    x: Tensor, weight: Tensor, bias: Tensor | None, act: Act, *, param: Param = None
 ) -> Tensor:
     """Eager twin of `actfuse.linear_act`."""
     return evaluate(*arguments.linear_act(x, weight, bias, act, param))
@@ -94,9 +95,9 @@ def mlp(
     b1: Bias,
     w2: Tensor,
     b2: Tensor | None,
-    act: str,
+    act: Act,
     *,
-    param: Tensor | None = None,
+    param: Param = None,
     gated: bool = False,
 ) -> Tensor:
     """Eager twin of `actfuse.mlp`."""
@@ -112,13 +113,13 @@ def norm_mlp(
     b1: Bias,
     w2: Tensor,
     b2: Tensor | None,
-    act: str,
+    act: Act,
     *,
     norm: str = "layer",
     eps: float = 1e-5,
     scale: Tensor | None = None,
     keep: Tensor | None = None,
-    param: Tensor | None = None,
+    param: Param = None,
     gated: bool = False,
 ) -> Tensor:
     """Eager twin of `actfuse.norm_mlp`."""

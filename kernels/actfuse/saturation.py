@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from actfuse.activations import stored_activation
-from actfuse.activations.formula.params import as_argument, initial_params
+from actfuse.activations.formula.params import as_argument
 from actfuse.fusing import FoundMlp, find_mlps, record_preactivations
 
 FLAT_BELOW = 0.01  # |derivative|
@@ -48,7 +48,7 @@ def value_and_slope(act: str, z: Tensor, param: Any = None) -> tuple[Tensor, Ten
     `param` is a tensor, or several by name. It defaults to the initial values.
     """
     activation = stored_activation(act)
-    initial = initial_params(activation)
+    initial = activation.params
     if param is None:
         params = [z.new_full((1,), value) for value in initial.values()]
     else:

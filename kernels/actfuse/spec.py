@@ -23,11 +23,16 @@ Reference = Callable[[Tensor, Any], Tensor]
 @dataclass(frozen=True, eq=False)
 class Activation:
     name: str
-    reference: Reference  # (z, param) -> h, in PyTorch
+    reference: Reference  # (z, param) -> h, in PyTorch. Several parameters are param[0], ...
     kernel: Any  # the Triton function that the kernels inline
-    param_init: float | None = None  # None if it has no learnable parameter
+    params: dict[str, float]  # each learnable parameter's initial value
     # It has a flat piece, where PyTorch selects a gradient of zero even if dy is infinite.
     piecewise: bool = False
+
+    @property
+    def param_init(self) -> float | None:
+        """The first parameter's initial value, or None if there is no parameter."""
+        return next(iter(self.params.values()), None)
 
 
 class Tensors(NamedTuple):
@@ -67,7 +72,7 @@ SHAPES = Tensors(
     b1=("fc1_outputs",),
     w_up=("hidden", "width"),
     b_up=("hidden",),
-    param=("params",),
+    param=("params", "units"),  # the first axis only if there are several
     w2=("out_width", "hidden"),
     b2=("out_width",),
     norm_weight=("width",),
@@ -88,7 +93,7 @@ class Spec(NamedTuple):
     hidden: int  # of h
     out_width: int  # of y
     gated: bool = False
-    per_unit: bool = False  # the activation has one parameter for each hidden unit
+    per_unit: bool = False  # the activation's parameters have a value for each hidden unit
     transposed: bool = False  # some weight is not contiguous
     norm: str | None = None  # one of NORMS
     eps: float = 0.0  # of the norm
@@ -132,7 +137,8 @@ class Spec(NamedTuple):
             "width": (self.width,),
             "fc1_outputs": (self.z_width if self.packed else self.hidden,),
             "hidden": (self.hidden,),
-            "params": (self.hidden if self.per_unit else 1,),
+            "params": (len(self.act.params),) if len(self.act.params) > 1 else (),
+            "units": (self.hidden if self.per_unit else 1,),
             "out_width": (self.out_width,),
         }
         shapes = [

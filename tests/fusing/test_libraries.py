@@ -1,5 +1,6 @@
 """The MLPs of timm, torchvision, transformers and PyTorch, in small random models."""
 
+import copy
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 import torchvision
 import transformers
 from timm import layers
+from timm.models import metaformer
 from torch import nn
 
 import actfuse
@@ -82,6 +84,33 @@ def test_activations_of_transformers(act, fuse_checked):
     layer = transformers.activations.ACT2FN[act]
     _, ran = fuse_checked(nn.Sequential(nn.Linear(16, 24), layer, nn.Linear(24, 4)), features())
     assert ran == ["mlp"]
+
+
+SEVERAL_PARAMETERS = {
+    "StarReLU": (lambda: metaformer.Mlp(16, 24, act_layer=metaformer.StarReLU), features),
+    "xIELU": (
+        lambda: hugging_face("Apertus", **TEXT, **IDS, num_key_value_heads=2).float(),
+        tokens,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SEVERAL_PARAMETERS)
+def test_activations_with_several_parameters(name, fuse_checked):
+    make, make_input = SEVERAL_PARAMETERS[name]
+    model = make()
+    report, ran = fuse_checked(model, make_input())
+    assert (report.left, ran) == ([], ["mlp"])
+    assert actfuse.measure_saturation(model, make_input().to(next(model.parameters()).device))
+
+
+def test_parameters_in_bf16_in_an_fp32_model(device):
+    """Eager rounds softplus(alpha) to bf16, and the formula does not."""
+    model = layers.Mlp(16, 24, act_layer=transformers.activations.XIELUActivation).to(device)
+    x = features().to(device)
+    truth, eager = copy.deepcopy(model).double()(x.double()), model(x)
+    assert actfuse.fuse(model).fused
+    assert (model(x) - truth).norm() < (eager - truth).norm()
 
 
 def test_a_hook_on_half_of_a_split_mlp_still_fires(fuse_checked):

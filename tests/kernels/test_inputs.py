@@ -342,7 +342,7 @@ def changed(name, change):
         ("linear_act", changed("x", lambda x: x.sum()), ValueError, "x .*last axis"),
         ("linear_act", changed("weight", lambda w: None), TypeError, "weight .*tensor.*NoneType"),
         ("bias_act", changed("act", lambda _: "geluu"), ValueError, "geluu"),
-        ("bias_act", changed("act", lambda _: torch.nn.GELU()), TypeError, "act .*GELU"),
+        ("bias_act", changed("act", lambda _: 3), TypeError, "act .*int"),
         ("bias_act", changed("act", lambda _: "prelu"), ValueError, r"param .*\(40,\).*None"),
         ("bias_act", lambda c: c | {"param": c["bias"]}, ValueError, "param .*'gelu'"),
         ("linear_act", changed("weight", torch.t), ValueError, r"weight .*24\).*\(24, 40\)"),

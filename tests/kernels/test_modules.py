@@ -210,6 +210,7 @@ def test_jit_trace_is_refused_in_one_line_where_the_kernels_run(device, monkeypa
     converted, mlp = timm.layers.Mlp(4, 8).to(device), actfuse.FusedMlp(4, 8, device=device)
     actfuse.fuse(converted)
     x, norm = torch.randn(3, 4, device=device), nn.LayerNorm(4, device=device)
+    nn.ModuleList([mlp, norm]).requires_grad_(False)  # or no function may capture them
     for function in (mlp, converted, lambda x: mlp.residual(x, norm)):
         with pytest.raises(TypeError, match=r"^torch.jit cannot .*torch.export$"):
             torch.jit.trace(function, x)

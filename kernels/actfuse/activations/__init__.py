@@ -2,14 +2,16 @@
 
 from actfuse.activations.definition import (
     Act,
+    activation_of,
     define_activation,
     defined_activations,
     get_activation,
 )
-from actfuse.activations.formula.params import initial_params
+from actfuse.activations.formula.params import initial_param
 from actfuse.activations.formula.registry import FormulaWarning
 from actfuse.activations.lookup import list_activations, stored_activation
 from actfuse.activations.options import NamedActivation, parse_act_option
+from actfuse.activations.tracing.live import live_module
 from actfuse.spec import Activation
 
 __all__ = [
@@ -17,11 +19,13 @@ __all__ = [
     "Activation",
     "FormulaWarning",
     "NamedActivation",
+    "activation_of",
     "define_activation",
     "defined_activations",
     "get_activation",
-    "initial_params",
+    "initial_param",
     "list_activations",
+    "live_module",
     "parse_act_option",
     "stored_activation",
 ]

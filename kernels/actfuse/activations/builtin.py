@@ -39,7 +39,8 @@ def _activation(
 ) -> Callable[[Any], Any]:
     def register(function: Any) -> Any:
         name, kernel = function.__name__, device_function(function)
-        BUILT_IN[name] = Activation(name, reference, kernel, param_init, piecewise)
+        params = {} if param_init is None else {"a": param_init}
+        BUILT_IN[name] = Activation(name, reference, kernel, params, piecewise)
         return kernel
 
     return register

@@ -14,9 +14,14 @@ from actfuse.spec import Activation
 Act = str | Callable[..., Any]
 
 
-def get_activation(act: Act | Activation) -> Activation:
+def get_activation(act: Act) -> Activation:
     """The record for a name, a formula in x, or a function or module that acts elementwise."""
-    return act if isinstance(act, Activation) else lookup.by_text(text_of(act), stored=False)
+    return lookup.by_text(text_of(act), stored=False)
+
+
+def activation_of(act: Act) -> Activation:
+    """The same for ops and modules, whose text may come from a file: see `stored_activation`."""
+    return lookup.by_text(act, stored=True) if isinstance(act, str) else get_activation(act)
 
 
 def text_of(act: Act) -> str:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from actfuse._private import constant_for_dynamo
-from actfuse.activations.formula.params import as_argument, initial_params
+from actfuse.activations.formula.params import as_argument
 from actfuse.activations.formula.registry import parameters_without_gradient
 from actfuse.activations.lookup import stored_activation
 from actfuse.spec import Activation
@@ -36,7 +36,7 @@ class ActivationModule(nn.Module):
         return {name: getattr(self, key) for name, key in self.param_keys().items()}
 
     def reset_parameters(self) -> None:
-        initial = initial_params(stored_activation(self.name))
+        initial = stored_activation(self.name).params
         for name, param in self.params().items():
             nn.init.constant_(param, initial[name])
 
@@ -58,7 +58,7 @@ def _constant_keys(act: str) -> tuple[tuple[str, str], ...]:
 @functools.cache
 def _keys(act: str) -> tuple[tuple[str, str], ...]:
     """A lone `a` is `weight`, as in `nn.PReLU`. `type` is `type_`, since modules have a `type`."""
-    names = list(initial_params(stored_activation(act)))
+    names = list(stored_activation(act).params)
     if names == ["a"]:
         return (("a", "weight"),)
     return tuple((name, _free_key(name, names)) for name in names)

@@ -103,7 +103,7 @@ def _hopper_steps(spec: Spec) -> Candidates:
         capped = large._replace(max_registers=TWO_BLOCKS)
         forward = [capped, *forward]
         # A parameter's gradient needs more registers than the cap leaves.
-        backward = [capped if spec.act.param_init is None else large, *backward]
+        backward = [large if spec.act.params else capped, *backward]
         if _widest(spec) > 384:
             forward = [large._replace(block_n=256 // gates), *forward]
     whole = _hopper_whole_steps(spec)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actfuse.activations import get_activation
+from actfuse.activations import Act, activation_of, initial_param
 from actfuse.spec import WEIGHTS, Spec, Tensors
 
 _MLP = ("x", "w1", "b1", "w2", "b2")
@@ -28,7 +28,7 @@ _DISTRIBUTIONS = {
 
 def example_spec(
     op: str,
-    act: str,
+    act: Act,
     width: int,
     hidden: int,
     dtype: torch.dtype,
@@ -43,9 +43,9 @@ def example_spec(
 
     `names` replaces the op's usual tensors, and `settings` are other fields of `Spec`.
     """
-    activation = get_activation(act)
+    activation = activation_of(act)
     present = {*(names or OP_TENSORS[op]), *(["scale"] if scaled else [])}
-    if activation.param_init is not None:
+    if activation.params:
         present.add("param")
     if op == "norm_mlp":
         settings = {"norm": "layer", "eps": 1e-5, "residual": True} | settings
@@ -75,8 +75,8 @@ def example_tensors(
         if name in WEIGHTS:
             std = shape[1] ** -0.5
         elif name == "param":
-            mean = spec.act.param_init or 0.0
-            std = 0.1 * abs(mean)
+            noise = torch.randn(shape, device=device, generator=generator)
+            return initial_param(spec.act, noise) * (1 + 0.1 * noise)
         return torch.randn(shape, device=device, generator=generator).mul_(std).add_(mean)
 
     fields = zip(Tensors._fields, spec.shapes(leading), spec.dtypes, strict=True)

@@ -1,5 +1,6 @@
 """Checks a trace numerically: runs a copy of the module beside what would replace it."""
 
+import functools
 from typing import Any
 
 import torch
@@ -42,6 +43,10 @@ def check_program(module: nn.Module, method: str, program: Program, training: bo
     if weight.is_meta or program.obstacle(module):  # no values, or it will not be fused
         return
 
+    # With room for TF32, or for what eager rounds to 16 bits.
+    dtypes = {tensor.dtype for tensor in (*module.parameters(), *module.buffers())}
+    bound = 5e-2 if dtypes & {torch.float16, torch.bfloat16} else 1e-3
+
     def frozen(tensor: Tensor) -> Tensor:
         return tensor.clone() if tensor.is_inference() else tensor.detach()
 
@@ -64,16 +69,16 @@ def check_program(module: nn.Module, method: str, program: Program, training: bo
         except Exception as error:  # the ops' own checks, such as for mixed dtypes
             raise Unfusable(f"the fused op refuses it ({error})") from error
         if (our_structure, len(found)) != (structure, len(expected)) or not all(
-            map(_close, found, expected)
+            map(functools.partial(_close, bound=bound), found, expected)
         ):
             raise Unfusable(f"on a sample input, {method} does not do what its trace says")
         return
     raise Unfusable(f"{method} does not run on a sample input of width {weight.shape[1]}")
 
 
-def _close(found: Tensor, expected: Tensor) -> bool:
+def _close(found: Tensor, expected: Tensor, bound: float = 1e-3) -> bool:
     if found.shape != expected.shape:
         return False
-    bound = 1e-3 if expected.dtype.itemsize > 2 else 5e-2  # with room for TF32 and for bf16
+    bound = bound if expected.dtype.itemsize > 2 else 5e-2  # under autocast too
     error = (found.float() - expected.float()).norm()
     return bool(error <= bound * expected.float().norm())

@@ -9,12 +9,13 @@ from actfuse.kernels.hidden import (
     allocate_param_sums,
     hidden_backward,
     hidden_forward,
-    load_param,
+    load_params,
     load_z,
     store_param_sums,
     store_z,
+    without_padding_rows,
 )
-from actfuse.kernels.launch import launch
+from actfuse.kernels.launch import device_function, launch
 from actfuse.kernels.partial_sums import PartialSums
 from actfuse.kernels.tiles import (
     add_vector,
@@ -40,6 +41,7 @@ def bias_act_forward_kernel(
     HIDDEN: tl.constexpr,
     ACT: tl.constexpr,
     PRECISE: tl.constexpr,
+    PARAMS: tl.constexpr,
     PER_UNIT: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -48,7 +50,7 @@ def bias_act_forward_kernel(
     tile_m, col = grid_position(tl.program_id(0), HIDDEN, BLOCK_N)
     row = tile_m * BLOCK_M
     z, up = load_z(z_ptr, row, col, rows, HIDDEN, BLOCK_M, BLOCK_N, GATED)
-    a = load_param(param_ptr, col, HIDDEN, BLOCK_N, PER_UNIT)
+    a = load_params(param_ptr, col, HIDDEN, BLOCK_N, PARAMS, PER_UNIT)
     h = hidden_forward(add_vector(z, bias_ptr, col, HIDDEN), up, a, ACT, PRECISE, GATED)
     store_tile(h_ptr, row, col, rows, HIDDEN, h)
 
@@ -70,6 +72,14 @@ def forward(z: Tensor, bias: Tensor | None, param: Tensor | None, spec: Spec) ->
     return h
 
 
+@device_function
+def _accumulate(totals: tl.tuple, tiles: tl.tuple, SUM_ROWS: tl.constexpr) -> tl.tuple:
+    result = ()
+    for i in tl.static_range(len(tiles)):
+        result += (totals[i] + fold_rows(tiles[i], SUM_ROWS),)
+    return result
+
+
 @triton.jit(do_not_specialize=["rows", "splits"])
 def bias_act_backward_kernel(
     z_ptr: tl.tensor,
@@ -87,6 +97,7 @@ def bias_act_backward_kernel(
     ACT: tl.constexpr,
     PIECEWISE: tl.constexpr,
     PRECISE: tl.constexpr,
+    PARAMS: tl.constexpr,
     PER_UNIT: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -99,9 +110,11 @@ def bias_act_backward_kernel(
     those once, at the end.
     """
     split, col = grid_position(tl.program_id(0), HIDDEN, BLOCK_N)
-    a = load_param(param_ptr, col, HIDDEN, BLOCK_N, PER_UNIT)
+    a = load_params(param_ptr, col, HIDDEN, BLOCK_N, PARAMS, PER_UNIT)
     db = zeros(SUM_ROWS, BLOCK_N)
-    db_up, dparam = db, db
+    db_up, dparam = db, ()
+    for _ in tl.static_range(len(a)):
+        dparam += (db,)
     for row in range(split * BLOCK_M, rows, splits * BLOCK_M):
         z, up = load_z(z_ptr, row, col, rows, HIDDEN, BLOCK_M, BLOCK_N, GATED)
         dh = to_fp32(load_tile(dh_ptr, row, col, rows, HIDDEN, BLOCK_M, BLOCK_N))
@@ -114,7 +127,7 @@ def bias_act_backward_kernel(
         if db_up_ptr is not None:
             db_up += fold_rows(zero_padding_rows(dup, row, rows), SUM_ROWS)
         if dparam_ptr is not None:
-            dparam += fold_rows(zero_padding_rows(da, row, rows), SUM_ROWS)
+            dparam = _accumulate(dparam, without_padding_rows(da, row, rows), SUM_ROWS)
     store_column_sums(db_ptr, split, col, HIDDEN, db)
     store_column_sums(db_up_ptr, split, col, HIDDEN, db_up)
     store_param_sums(dparam_ptr, dparam, split, col, HIDDEN, PER_UNIT)
@@ -133,7 +146,9 @@ def backward(
 ) -> None:
     """Fills `h` and `dz` where they are given, and sums the gradients of b1 and `param`."""
     rows = dh.numel() // spec.hidden
-    area = 2048 if spec.gated else 4096  # a gate doubles the tiles held in registers
+    # A gate doubles the tiles held in registers, and each parameter adds one.
+    params = len(spec.act.params)
+    area = 1024 if params > 4 else 2048 if spec.gated or params > 2 else 4096
     config = elementwise_config(rows, spec.hidden, area)
     splits = elementwise_splits(rows, spec.hidden, config, dh.device)
     launch(

@@ -43,6 +43,7 @@ def _constants(function: Any, spec: Spec, config: TileConfig) -> dict[str, Any]:
         "ACT": spec.act.kernel,
         "PRECISE": spec.dtype == torch.float32,  # the activation must keep fp32's digits
         "PIECEWISE": spec.act.piecewise,
+        "PARAMS": len(spec.act.params),
         "PER_UNIT": spec.per_unit,
         "GATED": spec.gated,
         "NORM": spec.norm,

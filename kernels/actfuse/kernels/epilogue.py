@@ -9,10 +9,11 @@ from actfuse.kernels.hidden import (
     allocate_param_sums,
     hidden_backward,
     hidden_forward,
-    load_param,
+    load_params,
     load_z,
     store_param_sums,
     store_z,
+    without_padding_rows,
 )
 from actfuse.kernels.launch import device_function, launch
 from actfuse.kernels.partial_sums import PartialSums
@@ -94,6 +95,7 @@ def epilogue_forward_kernel(
     HIDDEN: tl.constexpr,
     ACT: tl.constexpr,
     PRECISE: tl.constexpr,
+    PARAMS: tl.constexpr,
     PER_UNIT: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -109,7 +111,7 @@ def epilogue_forward_kernel(
     )  # fmt: skip
     if keep_z > 0:  # decided at run time, so that training and inference share one binary
         store_z(z_ptr, row, col, rows, HIDDEN, z, up, GATED)
-    a = load_param(param_ptr, col, HIDDEN, BLOCK_N, PER_UNIT)
+    a = load_params(param_ptr, col, HIDDEN, BLOCK_N, PARAMS, PER_UNIT)
     store_tile(h_ptr, row, col, rows, HIDDEN, hidden_forward(z, up, a, ACT, PRECISE, GATED))
 
 
@@ -160,6 +162,7 @@ def epilogue_backward_kernel(
     ACT: tl.constexpr,
     PIECEWISE: tl.constexpr,
     PRECISE: tl.constexpr,
+    PARAMS: tl.constexpr,
     PER_UNIT: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -186,13 +189,13 @@ def epilogue_backward_kernel(
             z, up = z_halves[half], up_halves[half]
         else:
             z, up = load_z(z_ptr, row, col, rows, HIDDEN, BLOCK_M, BLOCK_N // 2, GATED)
-        a = load_param(param_ptr, col, HIDDEN, BLOCK_N // 2, PER_UNIT)
+        a = load_params(param_ptr, col, HIDDEN, BLOCK_N // 2, PARAMS, PER_UNIT)
         h, dz, dup, da = hidden_backward(z, up, a, dh_halves[half], ACT, PRECISE, PIECEWISE, GATED)
         store_tile(h_ptr, row, col, rows, HIDDEN, h)
         store_z(dz_ptr, row, col, rows, HIDDEN, dz, dup, GATED)
         store_column_sums(db_ptr, tile_m, col, HIDDEN, zero_padding_rows(dz, row, rows))
         store_column_sums(db_up_ptr, tile_m, col, HIDDEN, zero_padding_rows(dup, row, rows))
-        da = zero_padding_rows(da, row, rows)
+        da = without_padding_rows(da, row, rows)
         store_param_sums(dparam_ptr, da, tile_m, col, HIDDEN, PER_UNIT)
 
 

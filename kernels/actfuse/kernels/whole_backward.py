@@ -13,9 +13,10 @@ from actfuse.kernels.config import TileConfig, cdiv, constants
 from actfuse.kernels.hidden import (
     allocate_param_sums,
     hidden_backward,
-    load_param,
+    load_params,
     store_param_sums,
     store_z,
+    without_padding_rows,
 )
 from actfuse.kernels.launch import device_function, launch
 from actfuse.kernels.normalised import allocate_normalised, rstd_pointer, store_normalised
@@ -40,7 +41,6 @@ from actfuse.kernels.tiles import (
     round_to,
     store_tile,
     to_fp32,
-    zero_padding_rows,
 )
 from actfuse.kernels.whole_forward import fc1_tile, load_w2_columns, sum_over_hidden
 from actfuse.spec import Spec, Tensors
@@ -94,6 +94,7 @@ def whole_backward_kernel(
     ACT: tl.constexpr,
     PRECISE: tl.constexpr,
     PIECEWISE: tl.constexpr,
+    PARAMS: tl.constexpr,
     PER_UNIT: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -131,12 +132,12 @@ def whole_backward_kernel(
             up, w_up = fc1_tile(x, w_up_ptr, b_up_ptr, col, WIDTH, HIDDEN, BLOCK_N)
         w2 = load_w2_columns(w2_ptr, col, OUT_WIDTH, HIDDEN, OUT_TILE, BLOCK_N)
         dh = dot_along_rows(dbranch, w2)
-        a = load_param(param_ptr, col, HIDDEN, BLOCK_N, PER_UNIT)
+        a = load_params(param_ptr, col, HIDDEN, BLOCK_N, PARAMS, PER_UNIT)
         h, dz, dup, da = hidden_backward(z, up, a, dh, ACT, PRECISE, PIECEWISE, GATED)
         store_tile(h_ptr, row, col, rows, HIDDEN, h)
         store_z(dz_ptr, row, col, rows, HIDDEN, dz, dup, GATED)
         if dparam_ptr is not None:
-            da = zero_padding_rows(da, row, rows)
+            da = without_padding_rows(da, row, rows)
             store_param_sums(dparam_ptr, da, split, col, HIDDEN, PER_UNIT)
         dinput = sum_over_hidden(dz, w1, dinput, col, HIDDEN)
         if GATED:

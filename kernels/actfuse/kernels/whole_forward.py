@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from actfuse.kernels.config import TileConfig, cdiv, constants
-from actfuse.kernels.hidden import hidden_forward, load_param
+from actfuse.kernels.hidden import hidden_forward, load_params
 from actfuse.kernels.launch import device_function, launch
 from actfuse.kernels.normalised import store_normalised
 from actfuse.kernels.rows import (
@@ -94,6 +94,7 @@ def whole_forward_kernel(
     RESIDUAL: tl.constexpr,
     ACT: tl.constexpr,
     PRECISE: tl.constexpr,
+    PARAMS: tl.constexpr,
     PER_UNIT: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -114,7 +115,7 @@ def whole_forward_kernel(
         up = z
         if GATED:
             up, _w_up = fc1_tile(x, w_up_ptr, b_up_ptr, col, WIDTH, HIDDEN, BLOCK_N)
-        a = load_param(param_ptr, col, HIDDEN, BLOCK_N, PER_UNIT)
+        a = load_params(param_ptr, col, HIDDEN, BLOCK_N, PARAMS, PER_UNIT)
         h = hidden_forward(z, up, a, ACT, PRECISE, GATED)
         w2 = load_w2_columns(w2_ptr, col, OUT_WIDTH, HIDDEN, OUT_TILE, BLOCK_N)
         branch = sum_over_hidden(h, w2, branch, col, HIDDEN)

@@ -3,22 +3,24 @@
 from torch import Tensor
 
 from actfuse import arguments
-from actfuse.arguments import Bias, Weight
+from actfuse.activations import Act
+from actfuse.arguments import Bias, Param, Weight
 from actfuse.ops import fused_attention
 from actfuse.ops.routing import run
 from actfuse.spec import Tensors
 
 
-def bias_act(x: Tensor, bias: Tensor | None, act: str, *, param: Tensor | None = None) -> Tensor:
+def bias_act(x: Tensor, bias: Tensor | None, act: Act, *, param: Param = None) -> Tensor:
     """act(x + bias), with the bias on the last axis.
 
-    `param` is the learnable tensor of an activation that has one, of shape (1,) or (hidden,).
+    `param` holds the activation's learnable tensors by name, each of shape (1,) or (hidden,). A
+    bare tensor serves if there is one. A module given as `act` brings its own.
     """
     return run(*arguments.bias_act(x, bias, act, param))
 
 
 def linear_act(
-    x: Tensor, weight: Tensor, bias: Tensor | None, act: str, *, param: Tensor | None = None
+    x: Tensor, weight: Tensor, bias: Tensor | None, act: Act, *, param: Param = None
 ) -> Tensor:
     """act(x @ weight.T + bias)."""
     return run(*arguments.linear_act(x, weight, bias, act, param))
@@ -30,9 +32,9 @@ def mlp(
     b1: Bias,
     w2: Tensor,
     b2: Tensor | None,
-    act: str,
+    act: Act,
     *,
-    param: Tensor | None = None,
+    param: Param = None,
     gated: bool = False,
 ) -> Tensor:
     """act(x @ w1.T + b1) @ w2.T + b2.
@@ -52,13 +54,13 @@ def norm_mlp(
     b1: Bias,
     w2: Tensor,
     b2: Tensor | None,
-    act: str,
+    act: Act,
     *,
     norm: str = "layer",
     eps: float = 1e-5,
     scale: Tensor | None = None,
     keep: Tensor | None = None,
-    param: Tensor | None = None,
+    param: Param = None,
     gated: bool = False,
 ) -> Tensor:
     """x + keep * scale * mlp(norm(x)): the second half of a transformer block.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import register_flop_formula
 
 from actfuse import _private, arguments
-from actfuse.activations import get_activation
+from actfuse.activations import stored_activation
 from actfuse.dispatch import selection
 from actfuse.dispatch.plans import Plan
 from actfuse.dispatch.saved import NOTHING, Saved, needs_dh, needs_dinput
@@ -90,7 +90,7 @@ def _unpack(args: tuple[Any, ...]) -> _Call:
         tensors=Tensors(*[values[name] for name in Tensors._fields]),
         copies={w: values[f"{w}_copy"] for w in WEIGHTS if values[f"{w}_copy"] is not None},
         settings={name: values[name] for name in _SETTINGS}
-        | {"act": get_activation(values["act"])},
+        | {"act": stored_activation(values["act"])},
         plan=plan,
         save=Saved(save_z, values["save_normalised"]),
     )
@@ -171,7 +171,6 @@ def is_watched(tensor: Tensor) -> bool:
         torch.compiler.is_compiling()
         or _private.is_in_torch_dispatch_mode()
         or torch.overrides.has_torch_function_unary(tensor)
-        or torch.jit.is_tracing()
     )
 
 

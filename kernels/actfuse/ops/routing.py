@@ -15,12 +15,18 @@ _KERNEL_TYPES = operators.PLAIN_TYPES | frozenset(_private.TRACING_TENSOR_TYPES)
 
 
 def kernels_can_take(x: Tensor, dtype: torch.dtype, tensor_types: list[type]) -> bool:
-    return not (
+    if (
         dtype == torch.float64
         or not _KERNEL_TYPES.issuperset(tensor_types)  # a subclass has arithmetic of its own
         or devices.backend(x.device) == "eager"
         or _private.in_function_transform()  # a kernel would drop the tangents
-    )
+    ):
+        return False
+    if torch.jit.is_tracing():
+        raise TypeError(
+            "torch.jit cannot trace actfuse's kernels: use torch.compile or torch.export"
+        )
+    return True
 
 
 def run(tensors: Tensors, spec: Spec) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
-from actfuse.activations import get_activation
+from actfuse.activations import stored_activation
 from actfuse.dispatch import selection
 from actfuse.dispatch.plans import SIMPLE
 from actfuse.dispatch.saved import NOTHING, Saved, route_for
@@ -47,7 +47,7 @@ def _route(
 ) -> tuple[str, bool, bool, bool]:
     """Dynamo can pass such a function only plain tuples and strings."""
     plain: Any = Spec(*fields)
-    spec = plain._replace(act=get_activation(plain.act), dtypes=Tensors(*plain.dtypes))
+    spec = plain._replace(act=stored_activation(plain.act), dtypes=Tensors(*plain.dtypes))
     route = route_for(selection.plan_for(spec, device, rows), spec, Tensors(*wanted))
     return str(route.plan), bool(route.save.z), bool(route.save.normalised), route.mlp_only
 

@@ -35,13 +35,12 @@ def build(formula: Formula) -> Built:
 
 def _build(formula: Formula) -> Built:
     value, count = stable_form(formula), len(formula.params)
-    init = next(iter(formula.params.values()), None)
     known = truths(formula)
     if all(sample.truth is None for sample in known):
         raise FormulaError(f"the formula {formula.text} is undefined for every x")
     if same := same_built_in(value, count):
         found = problems(formula, kernel_samples(value, formula, known))
-        return Built(replace(BUILT_IN[same], name=formula.text, param_init=init), found)
+        return Built(replace(BUILT_IN[same], name=formula.text, params=formula.params), found)
 
     _, by_x, *by_params = with_derivatives(value, count)
     piecewise = any(map(_has_flat_piece, (by_x, *by_params)))
@@ -65,7 +64,8 @@ def _build(formula: Formula) -> Built:
     worst = [e if e.is_broken() else k for e, k in zip(eager_samples, samples, strict=True)]
     code = KernelCode(outputs)
     kernel = code.function(() if count else cheap_functions(code))
-    activation = Activation(formula.text, reference_function(eager, count), kernel, init, piecewise)
+    reference = reference_function(eager, count)
+    activation = Activation(formula.text, reference, kernel, formula.params, piecewise)
     return Built(activation, problems(formula, worst), tuple(stuck))
 
 

@@ -81,5 +81,5 @@ def initial_values(reader: Reader, tree: Node, declared: Declared) -> dict[str, 
         reader.refuse("with several parameters, each needs its initial value", undeclared.at)
     for node in tree.walk():  # it starts as the first built-in that takes it would, or else at 1
         if has_param(node.op) and node.args[1] == undeclared:
-            return {undeclared.name: BUILT_IN[node.op].param_init or 0.0}
+            return {undeclared.name: BUILT_IN[node.op].params["a"]}
     return {undeclared.name: 1.0}

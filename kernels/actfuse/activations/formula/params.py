@@ -2,18 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from actfuse.activations.builtin import BUILT_IN
-from actfuse.activations.formula.syntax import parse
 from actfuse.spec import Activation
 
 
-def initial_params(act: Activation) -> dict[str, float]:
-    """Each parameter's initial value, in the order in which generated code takes them."""
-    if act.param_init is None:
-        return {}
-    return {"a": act.param_init} if act.name in BUILT_IN else parse(act.name).params
+def initial_param(act: Activation, like: Tensor) -> Any:
+    """`param` for the ops at the initial values, in the dtype and on the device of `like`."""
+    rows = [like.new_full((1,), value) for value in act.params.values()]
+    return torch.stack(rows) if len(rows) > 1 else as_argument(rows)
 
 
 def as_argument(params: list[Tensor]) -> Any:

@@ -20,9 +20,6 @@ class FormulaWarning(UserWarning):
     """A formula is undefined somewhere, or float32 computes it badly somewhere."""
 
 
-# Generated code takes up to 16 parameters, but the ops pass it only one.
-MAX_OP_PARAMS = 1
-
 _keys: dict[str, str] = {}  # by any text seen so far
 _without_gradient: dict[str, tuple[str, ...]] = {}  # by canonical text
 _lock = threading.Lock()
@@ -59,9 +56,6 @@ def _key(text: str, stored: bool) -> str:
 
 def _build(text: str) -> str:
     formula = parse(text)
-    if len(formula.params) > MAX_OP_PARAMS:
-        found = ", ".join(formula.params)
-        raise FormulaError(f"the ops take one learnable parameter, found {found}")
     key = "formula_" + hashlib.sha256(formula.text.encode()).hexdigest()
     if not hasattr(_built, key):
         from actfuse.activations.formula.build import build  # imports sympy, which is slow

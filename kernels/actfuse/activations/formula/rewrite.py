@@ -57,7 +57,7 @@ _SUMS: dict[tuple[str, Expr], Callable[[Expr], Expr]] = {
 
 
 def stable_form(formula: Formula) -> Expr:
-    return _recognise(_convert(formula))
+    return _recognise(_convert(formula), is_whole=True)
 
 
 def same_built_in(value: Expr, param_count: int) -> str | None:
@@ -308,12 +308,14 @@ def _patterns_with_param() -> dict[Any, str]:
     return {_signature(stable_form(parse(text))): name for name, text in spellings}
 
 
-def _recognise(expr: Expr) -> Expr:
+def _recognise(expr: Expr, is_whole: bool = False) -> Expr:
     """Replaces each part that spells out a built-in of x, up to a constant factor, by a call."""
     if not expr.args:
         return expr
     scale, rest = expr.as_coeff_Mul()
     if not _is_larger(rest, 40) and (found := _patterns().get(_signature(rest))):
         ratio = scale / found[1]
-        return _apply(found[0], [X]) * (ONE if abs(ratio - 1) < 1e-7 else ratio)
+        ratio = ONE if abs(ratio - 1) < 1e-7 else ratio
+        if found[0] != "relu2" or (is_whole and ratio == 1):  # relu2(x) overflows before s relu2(x)
+            return _apply(found[0], [X]) * ratio
     return expr.func(*map(_recognise, expr.args))

@@ -121,4 +121,4 @@ def show(node: Node, rank: int = -2) -> str:
 
 def has_param(function: str) -> bool:
     """True for a built-in with a learnable parameter."""
-    return function in BUILT_IN and BUILT_IN[function].param_init is not None
+    return function in BUILT_IN and bool(BUILT_IN[function].params)

@@ -118,13 +118,16 @@ class Writer:
 
     def product(self, expr: Expr) -> str:
         """Orders the factors so that no partial result overflows before the product does."""
-        varying, fixed, divisors, xs = [], [], [], []
+        varying, fixed, divisors, xs, last = [], [], [], [], []
         for factor in expr.args:
             base, n = self.resolved(factor).as_base_exp()
             if not self.varies(factor):
                 fixed.append(self.name(factor))
             elif base == X and 0 < n <= 4:
                 xs += [self.name(X)] * int(n)
+            elif n == 2 and not all(map(self.varies, expr.args)):  # s u^2 as u s u
+                varying.append(self.name(base))
+                last.append(self.name(base))
             elif -4 <= n < 0 and self.may_be_subnormal(base):  # then 1 / base may be infinite
                 divisors += [self.name(base)] * int(-n)
             else:
@@ -133,7 +136,7 @@ class Writer:
         scale = [f"({' * '.join(fixed)})"] if fixed else []
         # x comes last, one factor at a time: a sigmoid that is 0 must not multiply x^2 = inf.
         numerator = " * ".join([*varying, *scale, *xs[:1]]) or "1.0"
-        return " * ".join([" / ".join([numerator, *divisors]), *xs[1:]])
+        return " * ".join([" / ".join([numerator, *divisors]), *xs[1:], *last])
 
     def whole_power(self, base: Expr, n: int) -> str:
         def raised(k: int) -> str:

@@ -58,9 +58,9 @@ def _is_fixed(value: Any) -> bool:
 
 
 def _formula_of(code: Code, initial: dict[str, float] | None) -> str:
-    with _refusing(code):
+    with refusing(code):
         module = _as_module(code)
-        expression = _read(module)
+        expression = read_unhooked(module)
         tensors = {path: _scalar(module, path) for path in expression.tensors}
         order = [name for name, _ in module.named_parameters(remove_duplicate=False)]
         learned = [path for path, tensor in tensors.items() if _is_learned(module, path)]
@@ -77,7 +77,7 @@ def _formula_of(code: Code, initial: dict[str, float] | None) -> str:
 
 
 @contextlib.contextmanager
-def _refusing(code: Code) -> Iterator[None]:
+def refusing(code: Code) -> Iterator[None]:
     try:
         yield
     except Unfusable as error:
@@ -118,7 +118,7 @@ def _takes_no_arguments(code: Code) -> bool:
     return isinstance(code, type)
 
 
-def _read(module: nn.Module) -> Expression:
+def read_unhooked(module: nn.Module) -> Expression:
     expression, _ = read_module(module)
     if any(hooked(child(module, path)) for path in expression.bypassed):
         raise Unfusable("it has hooks, which a formula would not run")
@@ -132,7 +132,7 @@ def _scalar(module: nn.Module, path: str) -> Tensor:
     if tensor.numel() != 1:
         raise Unfusable(
             f"{path} has {tensor.numel()} elements, and a formula holds only scalars. For one "
-            "value for each hidden unit, call fuse on a model that has the module"
+            "value for each hidden unit, give the module to an op, or call fuse on a model with it"
         )
     return tensor
 

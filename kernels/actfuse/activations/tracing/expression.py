@@ -58,7 +58,7 @@ class Expression(NamedTuple):
         except FormulaError as error:
             raise Unfusable(f"it does not fit in a formula ({error.problem})") from error
         for name, built_in in BUILT_IN.items():
-            same_params = not initial or initial == {"a": built_in.param_init}
+            same_params = not initial or initial == built_in.params
             if built_in.kernel is found.kernel and same_params:
                 return name
         return found.name
