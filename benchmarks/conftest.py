@@ -18,6 +18,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.stash[_SECTIONS] = []
+    if not config.getoption("benchmark_columns", True):
+        config.option.benchmark_columns = ["median", "iqr", "rounds"]
     # Triton reads this on import. Beside tests/, whose conftest has set it, it stays as it is.
     os.environ.setdefault("TRITON_INTERPRET", "1" if config.getoption("rehearse", False) else "0")
 

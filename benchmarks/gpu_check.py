@@ -16,6 +16,7 @@ SOURCES = [str(ROOT / name) for name in ("benchmarks", "kernels", "models", "tra
 STAGES = (
     "tests",
     "study",
+    "attention",
     "training",
     "bias_act",
     "formulas",

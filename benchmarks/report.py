@@ -48,10 +48,10 @@ def take_in(folder: Path, results: Path, shipped_tables: Path | None) -> None:
 def draw_chart(rows: list[Row], path: Path) -> None:
     """Each case's speed-up over its best peer. Losses point left."""
     ratios = {}
-    for (key, pass_), heat in targets.by_heat(rows).items():
+    for (key, pass_), impls in targets.by_case(rows).items():
         if pass_ == targets.BOTH:
             with suppress(KeyError):
-                ratios[str(key)] = targets.speedup(heat)
+                ratios[str(key)] = targets.speedup(impls)
     figure = Figure(figsize=(8, 1.2 + 0.17 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios.values()]

@@ -8,6 +8,7 @@ import torch
 
 import actfuse
 from actfuse_training.config import Arch, Phase
+from harness.attention_cases import AttentionCase
 from harness.machine import Gpu
 from harness.model_cases import FuseCase, ProfileCase, StartCase, StepCase
 from harness.op_cases import FormulaCase, OpCase, Shape
@@ -22,6 +23,15 @@ STUDY = [
     Shape(16384, 192, 384),
     Shape(4096, 384, 768),
 ]
+ATTENTION = [
+    AttentionCase(256, 65, 12, 16),  # ViT
+    AttentionCase(512, 65, 12, 16),  # DINO's global views
+    AttentionCase(2048, 17, 12, 16),  # and its local ones
+    AttentionCase(4096, 16, 3, 32, bias_groups=16),  # Swin's three stages, shifted
+    AttentionCase(1024, 16, 6, 32, bias_groups=4),
+    AttentionCase(256, 16, 12, 32, bias_groups=1),
+]
+UNTUNED_ATTENTION = [AttentionCase(333, 49, 5, 32, bias_groups=1), AttentionCase(96, 128, 6, 64)]
 WIDE = [Shape(50432, 384, 1536), Shape(25216, 768, 3072)]
 WIDE_GATED = Shape(8192, 4096, 11008)
 SMALL = [Shape(256, 192, 768), Shape(65, 192, 384)]
@@ -85,6 +95,7 @@ def stages(seed: int | None) -> dict[str, list[Case]]:
     runs = [(phase, arch) for arch in ARCHITECTURES for phase in PHASES]
     return {
         "study": [OpCase(op, act, shape) for op, act in headline for shape in STUDY],
+        "attention": [*ATTENTION, *UNTUNED_ATTENTION],
         "training": [StepCase(*run) for run in runs],
         "bias_act": [OpCase("bias_act", act, LARGE) for act in actfuse.list_activations()],
         "formulas": [OpCase("mlp", SERF, STUDY[0]), OpCase("bias_act", SERF, LARGE), *formulas],

@@ -123,7 +123,7 @@ class _ShardPlugin:
 
 
 def _job(case: Case, rehearsal: bool) -> Job:
-    # Inductor tunes the same products for every op and activation on one shape.
+    # Inductor tunes the same matmuls for every op and activation on one shape.
     op, _, dtype, shape = case.key
     shares = f"{shape} {dtype}" if op in OPERANDS and op != "bias_act" else None
     return Job(str(case.key), partial(_run, case, rehearsal), shares, isinstance(case, StartCase))

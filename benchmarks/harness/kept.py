@@ -3,16 +3,16 @@
 import json
 
 from harness.catalogue import CUSTOM, STUDY
-from harness.contest import kept_bytes
+from harness.comparison import kept_bytes
 from harness.op_cases import OpCase
 
 
 def count(op: str, act: str) -> dict[str, float]:
     case = OpCase(op, act, STUDY[0]._replace(rows=16))
     inputs, counts = case.draw("cpu"), {}
-    for name, contestant in {"eager": case.eager(), **case.fused_paths()}.items():
-        with contestant.context():
-            counts[name] = kept_bytes(contestant.call, inputs)
+    for name, impl in {"eager": case.eager(), **case.fused_paths()}.items():
+        with impl.context():
+            counts[name] = kept_bytes(impl.call, inputs)
     return counts
 
 

@@ -14,7 +14,7 @@ from actfuse.dispatch.devices import device_name
 from harness.results import REHEARSAL
 
 Work = Callable[[], object]
-Times = dict[str, list[float]]  # microseconds for one call, by contestant
+Times = dict[str, list[float]]  # microseconds for one call, by implementation
 
 
 class Timed(NamedTuple):
@@ -25,7 +25,7 @@ class Timed(NamedTuple):
 
 
 def _in_turns(names: list[str], rounds: int) -> Iterator[str]:
-    """Each round starts with another contestant, so that none always meets a cool chip."""
+    """Each round starts with another implementation, so that none always meets a cool chip."""
     for turn in range(rounds):
         yield from names[turn % len(names) :] + names[: turn % len(names)]
 

@@ -26,11 +26,12 @@ from actfuse_training.config import Arch, Phase
 from actfuse_training.data import Dataset
 from actfuse_training.step import WARM_UP_STEPS, TrainingStep, autocast
 from harness import our_step, stock
-from harness.contest import GROSS_ERROR, Contest, Contestant, Inputs, forward_backward
+from harness.comparison import GROSS_ERROR, Comparison, Impl, Inputs, forward_backward
 from harness.machine import Gpu, Timed
 from harness.results import OURS, Key, Profile, timed_row
 
 COMPILED_TIMM, CONVENTIONAL = "compiled-timm", "conventional"
+MLP_ONLY = f"{OURS}:mlp-only"
 _SAMPLE_SECONDS = 0.1
 _CACHES = ("ACTFUSE_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
@@ -56,7 +57,7 @@ def _error_against_timm(step: TrainingStep, images: Tensor) -> float:
     theirs = stock.timm_model(ours.spec, any_size=step.config.phase == "pretrain")
     theirs.to(step.device).eval().load_state_dict(ours.state_dict())
     with autocast(step.device, step.precision):
-        found = ours(images)
+        found = ours.logits(images)
     error = relative_error(found, theirs(images.float()))
     if not error <= GROSS_ERROR:
         raise RuntimeError(f"wrong result: the fused model's output is off by {error:.2g}")
@@ -65,7 +66,7 @@ def _error_against_timm(step: TrainingStep, images: Tensor) -> float:
 
 @dataclass(frozen=True)
 class StepCase:
-    """Reports after each contestant, because compiling timm's model takes minutes."""
+    """Reports after each implementation, because compiling timm's model takes minutes."""
 
     phase: Phase
     arch: Arch
@@ -84,7 +85,7 @@ class StepCase:
         error = _error_against_timm(step, batch[0])
         flops, rows = _flops(make_peer(torch.device("meta")), batch), {}
 
-        def race(works: dict[str, Timed], **options: Any) -> None:
+        def time_together(works: dict[str, Timed], **options: Any) -> None:
             for impl, times in machine.wall_times(works, **options).items():
                 checked = {"error": error} if impl == OURS else {}
                 rows[impl] = timed_row(self.key, "fwd_bwd", impl, times, flops=flops, **checked)
@@ -93,7 +94,7 @@ class StepCase:
 
         machine.free_memory()
         with machine.alone():
-            race({OURS: Timed(step)}, seconds=_SAMPLE_SECONDS, rounds=3)
+            time_together({OURS: Timed(step)}, seconds=_SAMPLE_SECONDS, rounds=3)
             if self.arch == "vit":  # the shortest step, of which it is the largest share
                 times = machine.device_times({OURS: Timed(machine.capturer()(augment))})[OURS]
                 key = self.key._replace(op=f"{self.phase}_augment")
@@ -109,8 +110,21 @@ class StepCase:
             replay()
             if not peer.last_loss.isfinite():
                 raise RuntimeError("compiled timm's loss is not finite")
-            race({OURS: Timed(step), COMPILED_TIMM: Timed(replay)}, seconds=_SAMPLE_SECONDS)
+            time_together(
+                {OURS: Timed(step), COMPILED_TIMM: Timed(replay)}, seconds=_SAMPLE_SECONDS
+            )
         del replay
+
+        if self.arch != "cait":  # whose attention is timm's anyway
+            mlp_only = our_step.build(
+                self.phase, self.arch, data, machine.rehearsal, attention=False
+            )
+            mlp_only.prepare()
+            with machine.alone():
+                time_together({MLP_ONLY: Timed(mlp_only)}, seconds=_SAMPLE_SECONDS)
+            our_step.require_healthy(mlp_only)
+            mlp_only.release()
+            del mlp_only
         step.release()
 
         peer = make_peer(machine.device)
@@ -127,7 +141,7 @@ class StepCase:
                 peer(next(batches))
 
         with machine.alone(), closing(batches):
-            race({CONVENTIONAL: Timed(one_round, workers)}, seconds=1e-6, rounds=2)
+            time_together({CONVENTIONAL: Timed(one_round, workers)}, seconds=1e-6, rounds=2)
 
 
 def _flops(peer: stock.StockStep, batch: stock.Batch) -> int:
@@ -219,24 +233,24 @@ class FuseCase:
             dy = torch.randn(batch, model.num_classes, device=machine.device)
             return Inputs(images, weights, dy.bfloat16())
 
-        def contestant(network: nn.Module, *, compiled: bool) -> Contestant:
+        def impl(network: nn.Module, *, compiled: bool) -> Impl:
             run = machine.compile(network) if compiled else network
 
             def call(images: Tensor) -> Tensor:
                 with autocast(machine.device, "bf16"):
                     return run(images)
 
-            return Contestant(call, fused=network is fused)
+            return Impl(call, fused=network is fused)
 
-        contestants = {
-            "eager": contestant(model, compiled=False),
-            OURS: contestant(fused, compiled=False),
-            "compile": contestant(model, compiled=True),
-            f"{OURS}:compile": contestant(fused, compiled=True),
+        impls = {
+            "eager": impl(model, compiled=False),
+            OURS: impl(fused, compiled=False),
+            "compile": impl(model, compiled=True),
+            f"{OURS}:compile": impl(fused, compiled=True),
         }
         work: dict[str, dict[str, int]] = {"fwd": {}, "fwd_bwd": {}}
 
         def truth(inputs: Inputs) -> list[Tensor]:
             return forward_backward(model, [inputs])
 
-        Contest(self.key, draw, truth, contestants, work, torch.bfloat16).run(machine)
+        Comparison(self.key, draw, truth, impls, work, torch.bfloat16).run(machine)

@@ -16,9 +16,9 @@ from actfuse.dispatch.examples import example_spec, example_tensors
 from actfuse.dispatch.selection import plan_for
 from actfuse.spec import Spec, Tensors
 from harness import peers
-from harness.contest import Contest, Contestant, Inputs, forward_backward
+from harness.comparison import Comparison, Impl, Inputs, forward_backward
 from harness.machine import Gpu, Timed
-from harness.results import COPY, OURS, PRODUCT, Key, timed_row
+from harness.results import COPY, MATMUL, OURS, Key, timed_row
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 COMPILE_MODES = {"compile": None, "max-autotune": "max-autotune-no-cudagraphs"}
@@ -163,47 +163,47 @@ class OpCase:
 
         return cast_call if self.normed else call
 
-    def eager(self) -> Contestant:
-        return Contestant(self.under_autocast(peers.eager(self.act)))
+    def eager(self) -> Impl:
+        return Impl(self.under_autocast(peers.eager(self.act)))
 
-    def fused(self, act: str, path: str | None = None) -> Contestant:
+    def fused(self, act: str, path: str | None = None) -> Impl:
         def plan(tensors: Tensors) -> str:
             spec = self.spec._replace(act=get_activation(act))
             return str(plan_for(spec, tensors.x.device, self.shape.rows))
 
         call = self.under_autocast(call_op(actfuse, self.op, act))
-        return Contestant(call, fused=True, context=partial(actfuse.force_path, path), plan=plan)
+        return Impl(call, fused=True, context=partial(actfuse.force_path, path), plan=plan)
 
-    def fused_paths(self) -> dict[str, Contestant]:
+    def fused_paths(self) -> dict[str, Impl]:
         paths = [] if self.op == "bias_act" else forward_paths(self.spec)
         return {f"{OURS}:{path}": self.fused(self.act, path) for path in paths}
 
-    def contestants(self, machine: Gpu) -> dict[str, Contestant]:
+    def impls(self, machine: Gpu) -> dict[str, Impl]:
         found = {"eager": self.eager(), OURS: self.fused(self.act), **self.fused_paths()}
         for name, mode in COMPILE_MODES.items():
             compiled = machine.compile(peers.eager(self.act), mode)
-            found[name] = Contestant(self.under_autocast(compiled))
+            found[name] = Impl(self.under_autocast(compiled))
         if call := peers.addmm_activation(self.op, self.act):
-            found["_addmm_activation"] = Contestant(call, forward_only=True)
+            found["_addmm_activation"] = Impl(call, forward_only=True)
         if not machine.rehearsal and (call := peers.liger(self.op, self.act)):
-            found["liger"] = Contestant(call)
+            found["liger"] = Impl(call)
         return found
 
     def run(self, machine: Gpu) -> None:
         case = replace(self, shape=self.shape.shrunk()) if machine.rehearsal else self
         # Autocast's copies of the weights would be counted, and hooks make a compiled peer retrace.
         counted = () if self.normed else ("eager", OURS, *case.fused_paths())
-        contest = Contest(
+        comparison = Comparison(
             key=self.key,
             draw=partial(case.draw, machine.device),
             truth=case.truth,
-            contestants=case.contestants(machine),
+            impls=case.impls(machine),
             work=case.work(),
             dtype=DTYPES[self.dtype],
             counts_kept=counted,
             wall_clock=self.wall_clock,
         )
-        contest.run(machine)
+        comparison.run(machine)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,14 +216,14 @@ class FormulaCase(OpCase):
     def key(self) -> Key:
         return super().key._replace(op=f"formula_{self.op}")
 
-    def contestants(self, machine: Gpu) -> dict[str, Contestant]:
+    def impls(self, machine: Gpu) -> dict[str, Impl]:
         fused = {OURS: self.fused(self.formula), BUILT_IN: self.fused(self.act)}
         return {"eager": self.eager(), **fused}
 
 
 @dataclass(frozen=True)
 class Ceilings:
-    """A large copy and a large bf16 product: the rates behind every floor."""
+    """A large copy and a large bf16 matmul: the rates behind every floor."""
 
     key = Key("ceilings", "", "", "")
 
@@ -231,10 +231,10 @@ class Ceilings:
         side = 16 if machine.rehearsal else 8192
         random = partial(torch.randn, dtype=torch.bfloat16, device=machine.device)
         source, a, b = random(8 * side, side), random(side, side), random(side, side)
-        target, product = torch.empty_like(source), torch.empty_like(a)
+        target, matmul = torch.empty_like(source), torch.empty_like(a)
         trials = [
             (COPY, source.shape, lambda: target.copy_(source), {"bytes": 2 * source.nbytes}),
-            (PRODUCT, [side] * 3, lambda: torch.mm(a, b.T, out=product), {"flops": 2 * side**3}),
+            (MATMUL, [side] * 3, lambda: torch.mm(a, b.T, out=matmul), {"flops": 2 * side**3}),
         ]
         rows = []
         with machine.alone():

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from actfuse_models.attention import use_fused_attention
 from actfuse_training.config import Arch, Phase, RunConfig
 from actfuse_training.data import Dataset, Split
 from actfuse_training.step import TrainingStep
@@ -25,13 +26,18 @@ def noise(rehearsal: bool) -> Dataset:
     )
 
 
-def build(phase: Phase, arch: Arch, data: Dataset, rehearsal: bool) -> TrainingStep:
-    """What `--fused-act` runs by default."""
+def build(
+    phase: Phase, arch: Arch, data: Dataset, rehearsal: bool, *, attention: bool = True
+) -> TrainingStep:
+    """What `--fused-act` runs by default. Without `attention`, only the MLPs are fused."""
     config = RunConfig(phase=phase, arch=arch, fused_act=True, preset="paper", device="cuda:0")
     if rehearsal:
         depth = 2 if arch == "swin" else 1
         config = config.replace(preset="tiny", device="cpu", batch_size=2, depth=depth)
-    return TrainingStep(config, data)
+    step = TrainingStep(config, data)
+    for model in (step.objective.model, step.objective.output_model):
+        use_fused_attention(model, attention)
+    return step
 
 
 def require_healthy(step: TrainingStep) -> None:

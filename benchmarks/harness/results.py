@@ -14,13 +14,13 @@ from actfuse.files import atomic_write
 FORMAT = 1
 OURS = "actfuse"
 REHEARSAL = "REHEARSAL-no-gpu"  # stands where the GPU's name would
-COPY, PRODUCT = "ceiling_copy", "ceiling_product"
+COPY, MATMUL = "ceiling_copy", "ceiling_product"
 
 RESULTS = Path(__file__).resolve().parents[1] / "results"
 
 
 class Failure(NamedTuple):
-    """A contestant or a test that raised, or gave a wrong result. The rest go on."""
+    """An implementation or a test that raised, or gave a wrong result. The rest go on."""
 
     text: str
 
@@ -52,7 +52,7 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Row:
-    """One contestant on one pass of one case. docs/benchmarks.md explains the columns."""
+    """One implementation on one pass of one case. docs/benchmarks.md explains the columns."""
 
     op: str
     act: str
@@ -144,12 +144,12 @@ class Results:
         write_text(self.path, text.getvalue())
 
     def _with_floor(self, row: Row) -> Row:
-        """The longer of moving its bytes and doing its products, at the measured ceilings."""
-        ceilings = {other.op: other for other in self.rows if other.op in (COPY, PRODUCT)}
+        """The longer of moving its bytes and doing its matmuls, at the measured ceilings."""
+        ceilings = {other.op: other for other in self.rows if other.op in (COPY, MATMUL)}
         if row.floor_us or row.op in ceilings or len(ceilings) < 2 or not (row.bytes or row.flops):
             return row
-        copy, product = ceilings[COPY], ceilings[PRODUCT]
-        assert copy.bytes and product.flops
+        copy, matmul = ceilings[COPY], ceilings[MATMUL]
+        assert copy.bytes and matmul.flops
         moving = (row.bytes or 0) / copy.bytes * copy.median_us
-        multiplying = (row.flops or 0) / product.flops * product.median_us
+        multiplying = (row.flops or 0) / matmul.flops * matmul.median_us
         return dataclasses.replace(row, floor_us=max(moving, multiplying))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from harness.results import OURS, REHEARSAL, Row
-from harness.targets import best_peer, by_heat, standings
+from harness.targets import best_peer, by_case, standings
 
 REHEARSAL_BANNER = (
     "REHEARSAL: no GPU, tiny shapes, and every time is set to 1. Nothing was measured."
@@ -36,12 +36,12 @@ def provenance(rows: Sequence[Row]) -> str:
 
 
 def every_row(rows: Iterable[Row]) -> str:
-    """`actfuse is` gives each contestant's time over that of the default choice."""
+    """`actfuse is` gives each implementation's time over that of the default choice."""
     header = ["case", "pass", "impl", "us", "p10-p90", "floor", "rate", "actfuse is", "wall us"]
     lines = []
-    for (key, pass_), heat in by_heat(rows).items():
-        for row in sorted(heat.values(), key=lambda row: row.median_us):
-            ratio = f"{row.median_us / heat[OURS].median_us:.2f}x" if OURS in heat else ""
+    for (key, pass_), impls in by_case(rows).items():
+        for row in sorted(impls.values(), key=lambda row: row.median_us):
+            ratio = f"{row.median_us / impls[OURS].median_us:.2f}x" if OURS in impls else ""
             spread = f"{(row.p90_us - row.p10_us) / row.median_us:.0%}"
             times = _number(row.median_us), spread, _number(row.floor_us)
             lines.append([key, pass_, row.impl, *times, _rate(row), ratio, _number(row.wall_us)])
@@ -52,11 +52,11 @@ def comparisons(rows: Iterable[Row], pass_: str = "fwd_bwd") -> str:
     """One line for each case: the default choice against its best peer, won or lost."""
     header = ["Case", "actfuse, us", "Floor, us", "Rate", "Best peer", "Its time, us", "Speed-up"]
     lines = []
-    for (key, found), heat in by_heat(rows).items():
-        if found == pass_ and (ours := heat.get(OURS)):
+    for (key, found), impls in by_case(rows).items():
+        if found == pass_ and (ours := impls.get(OURS)):
             against = ["not measured", "", ""]
             with suppress(KeyError):
-                peer = best_peer(heat)
+                peer = best_peer(impls)
                 ratio = peer.median_us / ours.median_us
                 against = [
                     peer.impl,
@@ -81,6 +81,6 @@ def targets(rows: Iterable[Row], *, brief: bool = False) -> str:
                 _number(worst.median_us),
                 _number(worst.floor_us),
             ]
-        lines.append([target.name, goal, found, verdict, f"{measured}/{len(target.heats)}", *where])
+        lines.append([target.name, goal, found, verdict, f"{measured}/{len(target.cases)}", *where])
     shown = slice(4 if brief else None)
     return table(header[shown], (line[shown] for line in lines))

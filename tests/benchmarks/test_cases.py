@@ -4,14 +4,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import catalogue, peers
-from harness.contest import PASSES, Contest, Contestant
+from harness import catalogue, our_step, peers
+from harness.attention_cases import AttentionCase
+from harness.comparison import PASSES, Comparison, Impl
 from harness.machine import Gpu, Rehearsal, Timed
 from harness.model_cases import StepCase
 from harness.op_cases import OPERANDS, OpCase, Shape
 
 import actfuse
 from actfuse.activations import get_activation
+from actfuse.kernels.launch import record_launches
 
 SHAPE = Shape(20, 16, 32)
 
@@ -41,30 +43,30 @@ def test_the_eager_peer_of_each_op_is_that_op(op):
     )
 
 
-def test_a_contest_times_only_what_is_right_and_really_fused(machine, events):
+def test_a_comparison_times_only_what_is_right_and_really_fused(machine, events):
     case = OpCase("mlp", "gelu", SHAPE)
     eager = case.eager().call
 
     def doubled_gradient(o):
         return eager(o._replace(b1=2 * o.b1 - o.b1.detach()))
 
-    contestants = {
+    impls = {
         "eager": case.eager(),
         "actfuse": case.fused("gelu", "whole"),
         "another activation": case.fused("silu", "simple"),
-        "doubled gradient": Contestant(doubled_gradient),
-        "NaN": Contestant(lambda o: eager(o) * torch.nan),
-        "eager in disguise": Contestant(eager, fused=True),
-        "forward only": Contestant(eager, forward_only=True),
+        "doubled gradient": Impl(doubled_gradient),
+        "NaN": Impl(lambda o: eager(o) * torch.nan),
+        "eager in disguise": Impl(eager, fused=True),
+        "forward only": Impl(eager, forward_only=True),
     }
-    contest = Contest(
-        *(case.key, lambda: case.draw(machine.device), case.truth, contestants, case.work()),
+    comparison = Comparison(
+        *(case.key, lambda: case.draw(machine.device), case.truth, impls, case.work()),
         dtype=torch.bfloat16,
         counts_kept=("eager", "actfuse"),
         wall_clock=True,
     )
     with machine.stream():
-        contest.run(machine)
+        comparison.run(machine)
     *failures, rows = events
     reasons = {f.text.partition(":")[0]: f.text.splitlines()[-1] for f in failures}
     assert len(reasons) == 4
@@ -88,12 +90,31 @@ def test_the_floor_counts_each_tensor_once():
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
-def test_a_training_case_reports_after_each_contestant(machine, events, monkeypatch):
+def test_a_training_case_reports_after_each_implementation(machine, events, monkeypatch):
     monkeypatch.setattr(machine, "compile", lambda function: function)
     StepCase("pretrain", "cait").run(machine)
     everyone = ["actfuse", "compiled-timm", "conventional"]
     assert [[row.impl for row in rows] for rows in events] == [everyone[:n] for n in (1, 2, 3)]
     assert events[-1][0].flops > 0 and events[-1][0].error < 1e-4
+
+
+@pytest.mark.parametrize("attention", [True, False])
+def test_the_step_with_and_without_fused_attention(attention):
+    step = our_step.build("pretrain", "swin", our_step.noise(True), True, attention=attention)
+    with record_launches() as launches:
+        step()
+    names = {launch.name for launch in launches}
+    assert names and ("attention_forward_kernel" in names) == attention
+
+
+def test_attention_meets_each_backend_that_takes_it(machine, events):
+    with machine.stream():
+        AttentionCase(8, 16, 3, 32, bias_groups=4).run(machine)
+    (rows,) = events
+    timed = {row.impl: row for row in rows if row.pass_ == "fwd_bwd"}
+    assert {"eager", "compile", "sdpa-math", "actfuse"} < timed.keys()
+    assert "sdpa-flash" not in timed  # it has no gradient for a bias
+    assert timed["actfuse:whole"].plan.startswith("whole") and timed["actfuse:whole"].error < 1e-2
 
 
 def test_event_times_are_per_call_interleaved_and_leave_out_what_comes_before():

@@ -7,7 +7,7 @@ import pytest
 import report
 from harness import tables
 from harness.catalogue import STUDY
-from harness.results import COPY, PRODUCT, REHEARSAL, Key, Results, read_rows, timed_row
+from harness.results import COPY, MATMUL, REHEARSAL, Key, Results, read_rows, timed_row
 from harness.targets import standings
 
 MLP = "mlp, study shapes: over the best peer"
@@ -49,13 +49,13 @@ def test_a_spreadsheets_copy_reads_the_same_and_a_newer_format_is_refused(tmp_pa
         Results(path)
 
 
-def test_the_floor_is_the_slower_of_bytes_and_products(tmp_path):
+def test_the_floor_is_the_slower_of_bytes_and_matmuls(tmp_path):
     results = Results(tmp_path / "gpu.csv")
 
     def row(op, **amounts):
         return timed_row(Key(op, "", "", ""), "fwd", "x", [10.0], **amounts)
 
-    results.add([row(COPY, bytes=1000), row(PRODUCT, flops=5000)])
+    results.add([row(COPY, bytes=1000), row(MATMUL, flops=5000)])
     results.add([row("a", bytes=300, flops=500), row("b", bytes=300, flops=2000)])
     assert [row.floor_us for row in results.rows[:2]] == [3, 4]
 

@@ -23,12 +23,12 @@ GROSS_ERROR = 0.1
 
 
 class Inputs(NamedTuple):
-    argument: Any  # what a contestant is called with
+    argument: Any  # what an implementation is called with
     leaves: list[Tensor]  # x, then the parameters: all that takes a gradient
     dy: Tensor
 
 
-class Contestant(NamedTuple):
+class Impl(NamedTuple):
     call: Callable[[Any], Tensor]
     fused: bool = False  # then it must be seen to launch our kernels
     forward_only: bool = False
@@ -71,10 +71,8 @@ def kept_bytes(call: Callable[[Any], Tensor], inputs: Inputs) -> float:
     return sum(saved.values()) / x.shape[:-1].numel()
 
 
-def _replay(
-    capture: Callable[[Work], Work], pass_: str, contestant: Contestant, sets: list[Inputs]
-) -> Timed:
-    call, timed = contestant.call, partial(Timed, calls=len(sets), context=contestant.context)
+def _replay(capture: Callable[[Work], Work], pass_: str, impl: Impl, sets: list[Inputs]) -> Timed:
+    call, timed = impl.call, partial(Timed, calls=len(sets), context=impl.context)
     if pass_ != "bwd":
         return timed(capture(partial(forward if pass_ == "fwd" else forward_backward, call, sets)))
     # A backward pass may overwrite what was saved for it, so each replay gets a forward of its own.
@@ -88,19 +86,19 @@ def _replay(
 
 
 @dataclass
-class Contest:
+class Comparison:
     key: Key
     draw: Callable[[], Inputs]
     truth: Callable[[Inputs], list[Tensor]]  # as `forward_backward`, in a wider type
-    contestants: dict[str, Contestant]  # the first one's error sets the bound for all
+    impls: dict[str, Impl]  # the first one's error sets the bound for all
     work: dict[str, dict[str, int]]  # by pass to be timed: its fewest `bytes` and `flops`
     dtype: torch.dtype
-    counts_kept: tuple[str, ...] = ()  # contestants whose saved bytes are counted
+    counts_kept: tuple[str, ...] = ()  # impls whose saved bytes are counted
     wall_clock: bool = False
 
     def run(self, machine: Gpu) -> None:
         inputs = self.draw()
-        for name in list(self.contestants):  # compiling is slow, and disturbs no one
+        for name in list(self.impls):  # compiling is slow, and disturbs no one
             with self._dropped_on_failure(name, machine):
                 self._results(name, inputs)
             machine.free_memory()
@@ -116,23 +114,23 @@ class Contest:
     @contextlib.contextmanager
     def _dropped_on_failure(self, name: str, machine: Gpu) -> Iterator[None]:
         try:
-            with self.contestants[name].context():
+            with self.impls[name].context():
                 yield
         except Exception:
             trace = traceback.format_exc()
-            if tells_of_no_memory(trace) or name == next(iter(self.contestants)):
+            if tells_of_no_memory(trace) or name == next(iter(self.impls)):
                 raise
             machine.emit(Failure(f"{name}: {trace}"))
-            del self.contestants[name]
+            del self.impls[name]
 
     def _results(self, name: str, inputs: Inputs) -> list[Tensor]:
         """The output without autograd, then the output and the gradients with it."""
-        contestant = self.contestants[name]
+        impl = self.impls[name]
         with record_launches() as launches:
-            results = forward(contestant.call, [inputs])
-            if not contestant.forward_only:
-                results += forward_backward(contestant.call, [inputs])
-        if contestant.fused and not launches:
+            results = forward(impl.call, [inputs])
+            if not impl.forward_only:
+                results += forward_backward(impl.call, [inputs])
+        if impl.fused and not launches:
             raise RuntimeError("none of actfuse's kernels ran")
         return results
 
@@ -141,7 +139,7 @@ class Contest:
         truths = self.truth(inputs)
         truths, bounds = [truths[0], *truths], [GROSS_ERROR] * (1 + len(truths))
         columns: dict[str, dict[str, Any]] = {}
-        for name, contestant in list(self.contestants.items()):
+        for name, impl in list(self.impls.items()):
             with self._dropped_on_failure(name, machine):
                 errors = list(map(partial(_error, inputs), self._results(name, inputs), truths))
                 for index, (error, bound) in enumerate(zip(errors, bounds, strict=False)):
@@ -150,9 +148,9 @@ class Contest:
                         raise RuntimeError(f"wrong result: {what} is off by {error:.2g}")
                 if not columns:
                     bounds = [self._bound(*pair) for pair in zip(errors, truths, strict=True)]
-                columns[name] = {"error": max(errors), "plan": contestant.plan(inputs.argument)}
+                columns[name] = {"error": max(errors), "plan": impl.plan(inputs.argument)}
                 if name in self.counts_kept:
-                    columns[name]["kept_bytes"] = kept_bytes(contestant.call, inputs)
+                    columns[name]["kept_bytes"] = kept_bytes(impl.call, inputs)
         return columns
 
     def _bound(self, eager_error: float, truth: Tensor) -> float:
@@ -165,15 +163,15 @@ class Contest:
         self, pass_: str, sets: list[Inputs], columns: dict[str, dict[str, Any]], machine: Gpu
     ) -> Iterator[Row]:
         capture, replays, calls = machine.capturer(), {}, {}
-        for name, contestant in self.contestants.items():
-            if pass_ == "fwd" or not contestant.forward_only:
-                with contestant.context():
-                    replays[name] = _replay(capture, pass_, contestant, sets)
+        for name, impl in self.impls.items():
+            if pass_ == "fwd" or not impl.forward_only:
+                with impl.context():
+                    replays[name] = _replay(capture, pass_, impl, sets)
                 if self.wall_clock and pass_ != "bwd":
                     run = forward if pass_ == "fwd" else forward_backward
                     some = sets[:16]
-                    work = partial(run, contestant.call, some)
-                    calls[name] = Timed(work, len(some), context=contestant.context)
+                    work = partial(run, impl.call, some)
+                    calls[name] = Timed(work, len(some), context=impl.context)
         walls = machine.wall_times(calls, seconds=0.004) if calls else {}
         for name, times in machine.device_times(replays).items():
             wall = statistics.median(walls[name]) if walls else None
