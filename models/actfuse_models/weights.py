@@ -25,7 +25,7 @@ def save_model(model: Backbone, path: Path | str, **notes: Any) -> None:
     `notes` are added to `model.notes`, which hold those of the file that the model came from.
     """
     spec, kept = current_spec(model), dict(model.notes)
-    if model.classes is None:  # they may be those of a classifier that was replaced by hand
+    if spec.num_classes != model.spec.num_classes and not model.classes:  # replaced by hand
         kept.pop("classes", None)
     fields = {name: value for name, value in dataclasses.asdict(spec).items() if value is not None}
     header = {"model": fields, "notes": kept | notes}
