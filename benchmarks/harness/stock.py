@@ -20,7 +20,7 @@ from actfuse_models import DinoHead, ModelSpec
 from actfuse_training.augment import get_style
 from actfuse_training.config import RunConfig
 from actfuse_training.data import Dataset
-from actfuse_training.objectives import CENTRE_MOMENTUM, cross_entropy, dino_loss
+from actfuse_training.objectives import cross_entropy, dino_loss
 
 Batch = tuple[Tensor, Tensor]  # images and soft targets; for DINO, global and local views
 
@@ -97,7 +97,7 @@ class StockStep:
             self.optimizer.zero_grad()
             if self.dino:
                 torch._foreach_lerp_(self.teacher_weights, self.weights, 1 - self.recipe.momentum)
-                self.centre.lerp_(mean_output, 1 - CENTRE_MOMENTUM)
+                self.centre.lerp_(mean_output, 1 - self.recipe.centre_momentum)
 
 
 def _blur(image: Image.Image) -> Image.Image:

@@ -13,7 +13,7 @@ from actfuse_training.cli import main
 from actfuse_training.config import RECIPES, RunConfig
 from actfuse_training.run import run_phase
 from actfuse_training.run_folder import locked_folder, read_config, read_metrics, read_result
-from actfuse_training.study import definition, grid, progress, report, running, tables
+from actfuse_training.study import definition, grid, method, progress, running, tables
 from actfuse_training.study.definition import Request, define
 from actfuse_training.study.results import Results, as_csv
 
@@ -136,7 +136,7 @@ def test_folders_that_are_not_free_are_refused(own_copy, run_study, capsys, tmp_
     (own_copy / grid.STUDY).unlink()
     assert run_study(own_copy) == 2
     assert "holds runs, but no study.json" in capsys.readouterr().err
-    assert run_study(tmp_path / "new", "--augment", "none") == 2
+    assert run_study(tmp_path / "new", "--augment", "wild") == 2
     assert not (tmp_path / "new").exists()
 
 
@@ -246,7 +246,7 @@ def test_learning_rates_and_seeds_form_a_grid(run_study, quick_options, tmp_path
     assert [(c.seed, c.lr) for c in configs] == [(1, 1e-3), (1, 3e-3), (5, 1e-3), (5, 3e-3)]
     assert len({config.pretrained for config in configs}) == 2  # one DINO run for each seed
     assert tables.effect(results, "lr").sections[0][0] == "lr 0.003 vs lr 0.001 (ViT, depth 2)"
-    words = " ".join(report.command(results.study).replace("\\", "").split())
+    words = " ".join(method.command(results.study).replace("\\", "").split())
     assert "--lr 0.001 --lr 0.003" in words and "--seed 1 --seed 5" in words
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from actfuse.activations import get_activation, list_activations
 from actfuse_training.cli import main
-from actfuse_training.study import figures, report, tables
+from actfuse_training.study import figures, method, tables
 from actfuse_training.study.drawing import Palette
 from actfuse_training.study.functions import properties
 from actfuse_training.study.grid import Study
@@ -122,22 +122,22 @@ def test_the_reports_command_defines_the_same_study(
 ):
     monkeypatch.chdir(data_file.parent)
     monkeypatch.setattr("actfuse_training.study.running.run_jobs", lambda *arguments: None)
-    words = shlex.split(report.command(Study.read(finished)).replace("\\\n", ""))
+    words = shlex.split(method.command(Study.read(finished)).replace("\\\n", ""))
     assert run_study(tmp_path, *words[2:]) == 0
     assert Study.read(tmp_path) == Study.read(finished)
 
     assert run_study(tmp_path, "--depth", 3, "--baseline", formula) == 0
-    for line in report.command(Study.read(tmp_path)).replace("\\\n", "").splitlines():
+    for line in method.command(Study.read(tmp_path)).replace("\\\n", "").splitlines():
         assert run_study("unused", *shlex.split(line)[2:]) == 0
     assert Study.read(data_file.parent / "runs/again") == Study.read(tmp_path)
 
 
 def test_runs_on_other_hardware_are_pointed_out(own_copy):
-    assert report.environment_warnings(Results(own_copy)) == []
+    assert method.environment_warnings(Results(own_copy)) == []
     file = next(own_copy.rglob("result.json"))
     file.write_text(json.dumps(json.loads(file.read_text()) | {"backend": "triton"}))
     assert [
-        "different backends" in line for line in report.environment_warnings(Results(own_copy))
+        "different backends" in line for line in method.environment_warnings(Results(own_copy))
     ] == [True]
 
 

@@ -133,9 +133,8 @@ def test_the_logged_gradient_norm_is_free_of_the_loss_scale(few_digits, tmp_path
 @pytest.mark.parametrize(("act", "warnings"), [("relu(x - 99)", 1), ("relu", 0)])
 def test_a_run_warns_once_of_a_stalled_layer(act, warnings, few_digits, tmp_path):
     monitor, notes = Monitor(), []
-    monitor.note = notes.append
+    monitor.note, monitor.announce = notes.append, print
     run_phase(QUICK.replace(act=act, init="uniform"), tmp_path, dataset=few_digits, monitor=monitor)
-    notes = notes[1:]  # the first lists the data's classes
     assert len(notes) == warnings
     for note in notes:
         assert note.startswith("blocks.0.mlp has stopped learning in epoch 1")

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from actfuse_training import monitor
 from actfuse_training.config import RunConfig
 from actfuse_training.data import load_dataset
 
@@ -28,6 +29,11 @@ def digits_file(few_digits, tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "few.npz"
     np.savez(path, **arrays)
     return str(path)
+
+
+@pytest.fixture(autouse=True)
+def nothing_announced(monkeypatch):
+    monkeypatch.setattr(monitor, "_announced", set())
 
 
 @pytest.fixture

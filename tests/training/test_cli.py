@@ -120,6 +120,26 @@ def test_a_diverged_run_fails(quick_options, capsys):
         ("report . --baseline gelu --baseline relu", "--baseline takes one value"),
         ("finetune --bit-depth 7", "--bit-depth is 7"),
         ("compare --batch-size -1", "--batch-size is -1"),
+        ("finetune --set width", "takes KEY=VALUE"),
+        ("finetune --set mixup=0.2", "did you mean mixup_p?"),
+        ("finetune --set width=1.5", "must be an integer from 4 to 2,048"),
+        ("finetune --set clip=nan", "--set clip is 'nan'"),
+        ("finetune --set gated=maybe", "true or false"),
+        ("finetune --set heads=2 --set heads=4", "--set heads takes one value"),
+        ("finetune --set heads=5", "multiple of the 5 heads"),
+        ("finetune --set window_size=2", "no effect on a ViT"),
+        ("finetune --set local_views=2", "a command that also runs DINO"),
+        ("pretrain --set pretrain_clip=2", "this phase's is clip"),
+        ("finetune --set warmup_epochs=15", "the whole run has 15 epochs"),
+        ("finetune --set mixup_p=0.6 --set cutmix_p=0.6", "more than 1"),
+        ("finetune --set padding=2", "at most 1 at 8 px"),
+        ("finetune --labels none", "pretraining only"),
+        ("finetune --labels a.csv", "digits has its own labels"),
+        ("finetune --val-fraction 0.9", "from 0 to 0.5"),
+        ("study --no-dino --set local_views=3", "no effect on any run"),
+        ("predict nowhere .", "no weights at"),
+        ("predict run . --out .", "is a folder"),
+        ("predict run . --out a/b.csv", "there is no folder a"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_nothing(command, cause, tmp_path, capsys):
@@ -129,9 +149,11 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(command, cause, tmp_path, ca
     assert not list(tmp_path.iterdir())
 
 
-def test_a_run_prints_its_classes_and_counts(quick_options, capsys):
-    assert main(["finetune", *quick_options, "--max-steps", "1", "--max-steps", "1"]) == 0
+def test_a_process_prints_the_classes_and_counts_once(quick_options, capsys):
+    for phase in ("pretrain", "finetune"):
+        assert main([phase, *quick_options, "--max-steps", "1", "--max-steps", "1"]) == 0
     shown = capsys.readouterr().err
+    assert shown.count("10 classes") == 1 and shown.count("the tiny preset at 8 px") == 2
     assert (
         "few: 48 train, 21 val, 31 test images. 10 classes (train/val/test): 0 (5/3/4), " in shown
     )

@@ -143,6 +143,14 @@ def test_12_bit_images_train_like_8_bit_ones_and_the_model_keeps_the_scale(tmp_p
         evaluate(tmp_path / "run16", data=str(tmp_path / "12"), device="cpu")
 
 
+def test_an_old_run_resumes_with_the_size_and_style_that_were_its_defaults(tmp_path):
+    data, run = write(tmp_path / "set"), tmp_path / "run"
+    result = train(data, run, img_size=32, augment="cifar")
+    as_stored_by_0_1_0(run)
+    (run / "result.json").unlink()
+    assert train(data, run, resume=True, img_size=None)["test_loss"] == result["test_loss"]
+
+
 def test_an_old_run_reads_its_folder_as_it_did(tmp_path):
     data, run = write(tmp_path / "set", convert=in_bits(12)), tmp_path / "run"
     (data / "a").rename(data / "part_1")
@@ -152,3 +160,31 @@ def test_an_old_run_reads_its_folder_as_it_did(tmp_path):
     (run / "result.json").unlink()
     assert train(data, run, resume=True)["test_loss"] == result["test_loss"]
     assert_scores(run, result)
+
+
+def test_dino_without_labels_and_then_labels_for_the_same_images(tmp_path):
+    data, dino, run = write(tmp_path / "set"), tmp_path / "dino", tmp_path / "run"
+    result = train(data, dino, phase="pretrain", labels="none", img_size=16)
+    assert (result["status"], result["knn_accuracy"]) == ("completed", None)
+    with pytest.raises(ValueError, match="trained without labels"):
+        evaluate(dino, device="cpu")
+    assert evaluate(dino, data=str(write(tmp_path / "new", range(40, 80))))["test_images"] == 8
+
+    options = {"pretrained": str(dino), "img_size": None}
+    with pytest.raises(ValueError, match=r"all the test images.*--allow-seen-images"):
+        train(data, run, **options)
+    result = train(data, run, allow_seen_images=True, **options)
+    assert result["test_images"] == 8 and load_model(run).spec.img_size == 16
+    assert_scores(run, result)
+    with pytest.raises(ValueError, match="saw labels"):
+        train(data, tmp_path / "again", allow_seen_images=True, pretrained=str(run), img_size=16)
+
+
+def test_both_phases_on_a_table_that_labels_some_images(tmp_path):
+    data, table = write(tmp_path / "set"), tmp_path / "elsewhere.csv"
+    table.write_text("id,label\n" + "".join(f"{i},{'xyz'[i % 3]}\n" for i in range(30)))
+    options = {"labels": str(table), "val_fraction": 0.25}
+    dino = train(data, tmp_path / "dino", phase="pretrain", **options)
+    tuned = train(data, tmp_path / "run", pretrained=str(tmp_path / "dino"), **options)
+    assert dino["test_images"] == tuned["test_images"] == 6 and "val_accuracy" in tuned
+    assert_scores(tmp_path / "dino", dino), assert_scores(tmp_path / "run", tuned)

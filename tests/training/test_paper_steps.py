@@ -141,7 +141,7 @@ def test_the_paper_s_augmentation_erases_a_quarter_of_the_images(paper, few_digi
     assert style == get_style("cifar")
     assert (style.policy, get_style("imagenet").policy) == ("cifar10", "imagenet")
     normalise = Normalise((0.3,) * 3, (1,) * 3, "raw")
-    augment = FinetuneAugment(dataclasses.replace(style, mix_p=0), 32, normalise, 2)
+    augment = FinetuneAugment(dataclasses.replace(style, cutmix_p=0, mixup_p=0), 32, normalise, 2)
     images = torch.zeros(1000, 3, 32, 32, dtype=torch.uint8)
     inputs, _ = augment(images, torch.zeros(1000), augment.draw(1000))
     erased = inputs[:, 0] == normalise.mean_colour[0]

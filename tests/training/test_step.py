@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from actfuse.kernels.launch import record_launches
 from actfuse_training import step as step_module
+from actfuse_training.augment import get_style
 from actfuse_training.step import TrainingStep
 
 STEPS = 5  # of six, in epochs of three
@@ -28,8 +29,7 @@ def trained(step, steps=STEPS):
 @pytest.fixture
 def full_recipe(monkeypatch):
     """Tiny models under every augmentation of the paper's."""
-    get_style = step_module.get_style
-    monkeypatch.setattr(step_module, "get_style", lambda name, light: get_style("cifar"))
+    monkeypatch.setattr(step_module, "style_for", lambda config: get_style("cifar"))
 
 
 def test_a_traced_step_replays_across_an_epoch_boundary(either_phase, few_digits, full_recipe):

@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, cast, get_args, get_origin
 
 from actfuse_models.architectures import ARCHITECTURES, Init, Preset
+from actfuse_training import overrides as keys
 
 Phase = Literal["pretrain", "finetune"]
 Arch = str  # a key of ARCHITECTURES
@@ -32,11 +33,15 @@ class Recipe:
     final_lr: float = 1e-6
     weight_decay: tuple[float, float]
     clip: float = 3.0
+    label_smoothing: float = 0.1  # fine-tuning only
     # DINO only
     head: tuple[int, int, int] = (512, 256, 1024)  # hidden, bottleneck, outputs
     teacher_temperature: tuple[float, float] = (0.04, 0.07)
     teacher_warmup: float = 10
     momentum: float = 0.996
+    student_temperature: float = 0.1
+    centre_momentum: float = 0.9
+    freeze: float = 1  # of the head's last layer
 
 
 RECIPES: dict[tuple[Preset, Phase], Recipe] = {
@@ -72,18 +77,31 @@ RECIPES: dict[tuple[Preset, Phase], Recipe] = {
 _AT_LEAST = {"restarts": 0, "seed": 0} | dict.fromkeys(
     ("epochs", "batch_size", "max_steps", "depth", "img_size", "eval_images"), 1
 )
-FINETUNE_ONLY = ("pretrained", "allow_act_change", "loss", "restarts", "repeats_in_batch")
+PRETRAINED_WEIGHTS = ("pretrained", "allow_act_change", "allow_seen_images")
+FINETUNE_ONLY = (*PRETRAINED_WEIGHTS, "loss", "restarts", "repeats_in_batch")
 # These change where and how fast a step runs, not what it computes.
 EXECUTION = ("device", "compile", "cuda_graph")
 # These say where the data is and how to read it. Its fingerprint shows whether the result changed.
-DATA_ACCESS = ("data", "bit_depth", "class_level", "data_version")
+READ_OPTIONS = ("labels", "label_column", "bit_depth", "class_level", "data_version")
+DATA_ACCESS = ("data", *READ_OPTIONS)
+NO_LABELS = "none"  # as the value of `labels`
 # What a run or study stored by 0.1.0 had in effect for the settings that it lacks.
-ADDED_SETTINGS: dict[str, Any] = {"bit_depth": None, "class_level": None, "data_version": 1}
+ADDED_SETTINGS: dict[str, Any] = {
+    **dict.fromkeys(READ_OPTIONS),
+    "data_version": 1,
+    "val_fraction": 0.0,
+    "overrides": {},
+    "allow_seen_images": False,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """One phase of training. `None` takes a setting from the preset, the data or the machine."""
+    """One phase of training. `None` takes a setting from the preset, the data or the machine.
+
+    `overrides` holds the values of `--set`. A fine-tuning run's may include DINO's keys, which it
+    ignores and `for_pretraining` passes on.
+    """
 
     phase: Phase = "finetune"
     arch: Arch = "vit"
@@ -93,6 +111,9 @@ class RunConfig:
     init: Init = "default"
 
     data: str = "digits"
+    labels: str | None = None
+    label_column: str | None = None
+    val_fraction: float = 0.0
     img_size: int | None = None
     input_scale: InputScale = "standard"
     augment: str | None = None
@@ -107,9 +128,11 @@ class RunConfig:
     batch_size: int | None = None  # over all ranks
     lr: float | None = None
     seed: int = 0
+    overrides: keys.Overrides = dataclasses.field(default_factory=dict, hash=False)
 
     pretrained: str | None = None
     allow_act_change: bool = False
+    allow_seen_images: bool = False
     loss: Loss = "cross-entropy"
     restarts: int = 0
     repeats_in_batch: bool = False
@@ -138,6 +161,17 @@ class RunConfig:
             raise ValueError(f"--seed is {self.seed}, but must be under 2^63")
         if self.lr is not None and not 0 < self.lr < math.inf:
             raise ValueError(f"--lr is {self.lr}, but must be a positive number")
+        if not 0 <= self.val_fraction <= 0.5:
+            raise ValueError(f"--val-fraction is {self.val_fraction}, but must be from 0 to 0.5")
+        known = keys.KEYS if self.phase == "finetune" else keys.PHASE_KEYS["pretrain"]
+        overrides = {
+            name: keys.checked(name, value, known)
+            for name, value in self.overrides.items()
+            if value is not None
+        }
+        object.__setattr__(self, "overrides", overrides)
+        if self.labels == NO_LABELS and self.phase == "finetune":
+            raise ValueError(f"--labels {NO_LABELS} applies to pretraining only")
         if self.pretrained is not None:
             if not self.pretrained:  # an unset shell variable must not mean "from scratch"
                 raise ValueError("--pretrained is empty: give a run folder or a weights file")
@@ -148,8 +182,17 @@ class RunConfig:
 
     def for_pretraining(self) -> "RunConfig":
         """The DINO run that goes before this one."""
+        if self.phase == "pretrain":
+            return self
         defaults = {name: getattr(RunConfig, name) for name in FINETUNE_ONLY}
-        return self.replace(phase="pretrain", **defaults)
+        overrides = keys.for_pretraining(self.overrides)
+        return self.replace(phase="pretrain", overrides=overrides, **defaults)
+
+    @property
+    def own_overrides(self) -> dict[str, Any]:
+        """Those that apply to this phase."""
+        own = keys.PHASE_KEYS[self.phase]
+        return {name: value for name, value in self.overrides.items() if name in own}
 
     @property
     def on_digits(self) -> bool:
@@ -161,8 +204,12 @@ class RunConfig:
 
     @property
     def recipe(self) -> Recipe:
-        """The preset's own values, whatever this run overrides."""
-        return RECIPES[self.preset_name, self.phase]
+        """The preset's values with `overrides`, whatever `epochs`, `batch_size` and `lr` are."""
+        recipe = RECIPES[self.preset_name, self.phase]
+        fields = keys.changed_fields(self.own_overrides, "recipe", recipe)
+        if self.phase == "finetune" and "weight_decay" in fields:  # which keeps it constant
+            fields["weight_decay"] = (self.overrides["weight_decay"],) * 2
+        return dataclasses.replace(recipe, **fields)
 
     @property
     def peak_lr(self) -> float:
@@ -208,4 +255,12 @@ def choices(setting: str) -> list[Any]:
 
 def option(setting: str) -> str:
     """A setting's name on the command line."""
+    if setting in keys.KEYS:
+        return f"--set {setting}"
     return "--" + setting.replace("_", "-")
+
+
+def flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With each override as a setting of its own, to compare them one by one."""
+    plain = {name: value for name, value in settings.items() if name != "overrides"}
+    return plain | dict(settings.get("overrides", {}))

@@ -1,5 +1,6 @@
 """Accuracy of a classifier, and k-NN accuracy of a backbone, with every image counted once."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,12 @@ MAX_BANK = 50_000  # training images among which k-NN looks for neighbours
 
 class NonFiniteOutput(ValueError):
     """The model overflows on some image, so it has no accuracy."""
+
+
+def batch_size(model: Backbone, device: torch.device) -> int:
+    """Smaller beyond the presets' 16 x 16 patches: attention's memory grows with tokens squared."""
+    side = model.spec.img_size // model.spec.settings()["patch_size"]
+    return math.ceil(BATCH_SIZE[device.type] * min(1, (16 / side) ** 4))
 
 
 def _percent(hits: Tensor) -> float:
@@ -74,7 +81,7 @@ class Evaluator:
 
     def source(self, name: str) -> BatchSource:
         if name not in self._sources:
-            split: Split = getattr(self._dataset, name)
+            split: Split = getattr(self._dataset, name).labelled()
             limit = self._limit or (MAX_BANK if name == "train" else len(split))
             self._sources[name] = BatchSource(split.subset(limit), self.world.device)
         return self._sources[name]
@@ -88,7 +95,7 @@ class Evaluator:
         row = len(source) * world.rank // world.size
         was_training = model.training
         model.eval()
-        for images, _ in source.in_order(BATCH_SIZE[world.device.type], world.rank, world.size):
+        for images, _ in source.in_order(batch_size(model, world.device), world.rank, world.size):
             with forward_context(world.device, self.precision):
                 outputs[row : row + len(images)] = model.logits(self.normalise(images))
             row += len(images)
@@ -124,9 +131,12 @@ def evaluate(
     eval_images: int | None = None,
     bit_depth: int | None = None,
     class_level: int | None = None,
+    labels: str | None = None,
+    label_column: str | None = None,
 ) -> dict[str, Any]:
     """Rebuilds a run's model and scores it on the test split of `data`, by default its own."""
-    reading = {"bit_depth": bit_depth, "class_level": class_level}
+    reading: dict[str, Any] = {"bit_depth": bit_depth, "class_level": class_level}
+    reading |= {"labels": labels, "label_column": label_column}
     RunConfig(precision=precision, eval_images=eval_images).replace(**reading)  # checks the values
     saved = SavedModel.read(path)
     model, notes = saved.build(fused=fused_act), saved.notes

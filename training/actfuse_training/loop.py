@@ -146,7 +146,7 @@ class Loop:
         record: Record = {}
         interval = math.ceil(self.plan.epochs / KNN_EVALUATIONS)
         knn_due = epoch % interval == 0 or epoch in (1, self.plan.epochs)
-        if self.config.phase == "finetune" or knn_due:
+        if self.config.phase == "finetune" or (knn_due and self.dataset.classes):
             record |= self.evaluator.scores(self.step.objective.output_model)
         return record | self.probe.measure(self.records, self.monitor.note)
 
@@ -177,8 +177,7 @@ class Loop:
 
     def _collapsed(self, information: float) -> bool:
         # A new CaiT's output hardly depends on the image, so allow that during the warm-up.
-        recipe = self.config.recipe
-        warming_up = self.step.done <= self.plan.span(recipe.warmup, recipe)
+        warming_up = self.step.done <= self.plan.span(self.config, "warmup_epochs")
         had_some = any(past["teacher_information"] >= COLLAPSED_BELOW for past in self.records)
         return information < COLLAPSED_BELOW and (had_some or not warming_up)
 
@@ -193,10 +192,9 @@ class Loop:
         scores = {"reported_epoch": selected["epoch"], "train_loss": selected["loss"]}
         scores["test_images"] = len(self.evaluator.source("test"))
         if self.config.phase == "pretrain":
-            scores |= {
-                key: selected[key] for key in ("knn_accuracy", "teacher_entropy", "collapsed")
-            }
-            return scores | {"test_accuracy": selected["knn_accuracy"]}
+            for key in ("knn_accuracy", "teacher_entropy", "collapsed"):
+                scores[key] = selected.get(key)  # without labels there is no k-NN accuracy
+            return scores | {"test_accuracy": scores["knn_accuracy"]}
         for name, weight in self._best.items():
             self._weights[name].copy_(weight)
         best_on_test = max(self.records, key=lambda record: record["test_accuracy"])

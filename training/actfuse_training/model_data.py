@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from actfuse_models import SavedModel
-from actfuse_training.config import ADDED_SETTINGS, DATA_ACCESS, RunConfig
+from actfuse_training.config import ADDED_SETTINGS, DATA_ACCESS, NO_LABELS, READ_OPTIONS, RunConfig
 from actfuse_training.data import DataError, Dataset, ReadOptions, Split, load_dataset
 from actfuse_training.data.bit_depth import TOO_DARK_BITS, bits_for
-from actfuse_training.data.folders import is_held_out_split
+from actfuse_training.data.layout import is_held_out_split
 from actfuse_training.data.seen import NO_HASHES, SeenImages, found_in
 from actfuse_training.data.source import note
+from actfuse_training.data.validation import with_validation
 
 _SEEN = "seen_images"
 
@@ -21,7 +22,7 @@ _SEEN = "seen_images"
 def data_notes(config: RunConfig, dataset: Dataset, pretraining: np.ndarray) -> dict[str, Any]:
     """For `save_model`. `pretraining` has the hashes of images that earlier runs trained on."""
     return {
-        **{name: getattr(config, name) for name in (*DATA_ACCESS, "input_scale")},
+        **{name: getattr(config, name) for name in (*DATA_ACCESS, "input_scale", "val_fraction")},
         "classes": dataset.classes,
         "mean": dataset.mean,
         "std": dataset.std,
@@ -34,9 +35,11 @@ def training_hashes(saved: SavedModel) -> np.ndarray:
     return SeenImages.from_note(saved.notes[_SEEN]).train if saved.notes.get(_SEEN) else NO_HASHES
 
 
-def require_unseen_images(dataset: Dataset, hashes: np.ndarray, model: Path | str) -> None:
-    if len(hashes) and found_in(dataset.test, hashes).all():
-        raise DataError(f"{model} was trained on all the test images of {dataset.name}")
+def require_unseen_images(
+    dataset: Dataset, hashes: np.ndarray, model: Path | str, remedy: str = ""
+) -> None:
+    if len(hashes) and len(dataset.test) and found_in(dataset.test, hashes).all():
+        raise DataError(f"{model} was trained on all the test images of {dataset.name}{remedy}")
 
 
 def without_trained_images(dataset: Dataset, hashes: np.ndarray, model: Path | str) -> Dataset:
@@ -48,10 +51,11 @@ def without_trained_images(dataset: Dataset, hashes: np.ndarray, model: Path | s
     return dataclasses.replace(dataset, test=dataset.test.select(~seen))
 
 
-def evaluation_data(
-    saved: SavedModel, data: str | None, *, bit_depth: int | None, class_level: int | None
-) -> Dataset:
-    """`data`, by default the model's own, read as in training and with a fair test split."""
+def evaluation_data(saved: SavedModel, data: str | None, **reading: Any) -> Dataset:
+    """`data`, by default the model's own, read as in training and with a fair test split.
+
+    `reading` has fields of `ReadOptions`, which replace the model's unless they are None.
+    """
     notes = ADDED_SETTINGS | saved.notes
     if missing := {"data", "classes", "mean", "std", "input_scale"} - notes.keys():
         raise ValueError(
@@ -64,21 +68,33 @@ def evaluation_data(
     if not is_own and is_held_out_split(folder):
         # As a set of its own it would be split again, and only a fifth of it scored.
         raise ValueError(f"{folder} is one split of a set: give --data {folder.parent}")
-    dataset = _load(saved, data, bit_depth=bit_depth, class_level=class_level)
+    if not notes["classes"] and is_own and not (reading["labels"] or reading["label_column"]):
+        raise ValueError(f"{saved.path} was trained without labels: give --data with labels")
+    dataset = _load(saved, data, is_own=is_own, **reading)
 
     if _has_same_training_images(saved, dataset):
+        if not saved.spec.num_classes:  # k-NN's neighbours
+            dataset = with_validation(dataset, notes["val_fraction"])
         dataset = without_trained_images(dataset, training_hashes(saved), saved.path)
     else:
-        if not bit_depth:
-            _require_bright_enough(dataset, saved.path)
+        if not reading["bit_depth"]:
+            require_bright_enough(dataset.bit_depth, dataset.largest_16_bit_value, saved.path)
         dataset = _with_fair_test_split(saved, dataset, is_own=is_own)
     return _relabelled(dataset, notes["classes"], saved.path) if saved.spec.num_classes else dataset
 
 
-def _load(saved: SavedModel, data: str, **given: int | None) -> Dataset:
-    stored = {name: saved.notes.get(name, default) for name, default in ADDED_SETTINGS.items()}
+def _load(saved: SavedModel, data: str, *, is_own: bool = True, **given: Any) -> Dataset:
+    stored = {name: (ADDED_SETTINGS | saved.notes)[name] for name in READ_OPTIONS}
+    if not is_own or stored["labels"] == NO_LABELS:
+        stored |= {"labels": None, "label_column": None}
+    stored["takes_unlabelled"] = bool(
+        is_own and saved.notes["classes"] and not saved.spec.num_classes
+    )
     options = ReadOptions(**stored | {name: value for name, value in given.items() if value})
-    return load_dataset(data, img_size=saved.spec.img_size, options=options)
+    dataset = load_dataset(data, img_size=saved.spec.img_size, options=options)
+    if not dataset.classes:
+        raise DataError(f"{dataset.name} has no labels to score against")
+    return dataset
 
 
 def _has_same_training_images(saved: SavedModel, dataset: Dataset) -> bool:
@@ -87,14 +103,12 @@ def _has_same_training_images(saved: SavedModel, dataset: Dataset) -> bool:
     return np.array_equal(found, stored)
 
 
-def _require_bright_enough(dataset: Dataset, model: Path) -> None:
-    if dataset.bit_depth and dataset.largest_16_bit_value:
-        used = bits_for(dataset.largest_16_bit_value)
-        if dataset.bit_depth - used >= TOO_DARK_BITS:
-            raise DataError(
-                f"{model} reads 16-bit files as {dataset.bit_depth}-bit, but those of "
-                f"{dataset.name} use only {used} bits: give --bit-depth"
-            )
+def require_bright_enough(bit_depth: int | None, largest_value: int | None, model: Path) -> None:
+    if bit_depth and largest_value and bit_depth - bits_for(largest_value) >= TOO_DARK_BITS:
+        raise DataError(
+            f"{model} reads 16-bit files as {bit_depth}-bit, but these use only "
+            f"{bits_for(largest_value)} bits: give --bit-depth"
+        )
 
 
 def _seen_images(saved: SavedModel) -> SeenImages | None:
@@ -122,9 +136,9 @@ def _with_fair_test_split(saved: SavedModel, dataset: Dataset, *, is_own: bool) 
                 "restore that folder, or give --data a folder with train/ and test/"
             )
         return dataset
-    if dataset.held_out:
+    if dataset.held_out and len(seen.test):
         # Renaming or adding files changes the hold-out, so look for the run's own test images.
-        splits = [dataset.train, dataset.test]
+        splits = [dataset.train.labelled(), dataset.test]
         tested = [found_in(split, seen.test) for split in splits]
         has_tested = any(mask.any() for mask in tested)
         if is_own and not has_tested:

@@ -7,9 +7,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from actfuse_training.data import Dataset
-
 _LOG_SECONDS = 10
+_announced: set[str] = set()
 
 
 class Monitor:
@@ -18,9 +17,11 @@ class Monitor:
     def note(self, text: str) -> None:
         print(text, file=sys.stderr)
 
-    def data(self, dataset: Dataset) -> None:
-        """The run is about to train on `dataset`."""
-        self.note(dataset.summary())
+    def announce(self, text: str) -> None:
+        """A note on the data or the settings, unless this process has already given it."""
+        if text not in _announced:
+            _announced.add(text)
+            self.note(text)
 
     def begin(self, label: str, done: int, total: int) -> None:
         """Training starts, at step `done` of `total`."""
@@ -82,4 +83,7 @@ class ProgressBar(Monitor):
 
 class Silence(Monitor):
     def note(self, text: str) -> None:
+        pass
+
+    def announce(self, text: str) -> None:
         pass

@@ -11,13 +11,10 @@ from torch import Tensor, nn
 from actfuse_models import Backbone, DinoHead
 from actfuse_models.backbones import Run
 from actfuse_training.augment import FinetuneAugment, MultiCrop, Normalise, Style
-from actfuse_training.config import RunConfig
+from actfuse_training.config import Recipe, RunConfig
 from actfuse_training.distributed import World
 from actfuse_training.optimizer import FlatAdamW, flatten
 
-STUDENT_TEMPERATURE = 0.1
-CENTRE_MOMENTUM = 0.9
-LABEL_SMOOTHING = 0.1
 SIGMOID_TARGETS = (0.01, 0.99)
 
 Values = Mapping[str, Tensor]  # each schedule at this step
@@ -52,8 +49,10 @@ def _prefixed(prefix: str, module: nn.Module) -> dict[str, Tensor]:
     return {f"{prefix}.{name}": tensor for name, tensor in module.state_dict().items()}
 
 
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float(), targets, label_smoothing=LABEL_SMOOTHING)
+def cross_entropy(
+    logits: Tensor, targets: Tensor, smoothing: float = Recipe.label_smoothing
+) -> Tensor:
+    return F.cross_entropy(logits.float(), targets, label_smoothing=smoothing)
 
 
 def sigmoid_error(logits: Tensor, targets: Tensor) -> Tensor:
@@ -76,7 +75,7 @@ class Supervised(Objective):
         spec = model.spec
         self.model = self.output_model = model.to(device)
         self.augment = FinetuneAugment(style, spec.img_size, normalise, spec.num_classes).to(device)
-        self.criterion = sigmoid_error if config.loss == "sigmoid" else cross_entropy
+        self._sigmoid, self._smoothing = config.loss == "sigmoid", config.recipe.label_smoothing
         self.optimizer = FlatAdamW(
             dict(model.named_parameters()), clip=config.recipe.clip, clip_each=False
         )
@@ -86,20 +85,26 @@ class Supervised(Objective):
     ) -> tuple[Tensor, Tensor]:
         inputs, targets = run(self.augment, images, labels, draws)
         logits = self.model.logits(inputs, keep, run)
-        return run(self.criterion, logits, targets), logits.detach()
+        if self._sigmoid:
+            return run(sigmoid_error, logits, targets), logits.detach()
+        return run(cross_entropy, logits, targets, self._smoothing), logits.detach()
 
     def state(self) -> dict[str, Tensor]:
         return _prefixed("model", self.model)
 
 
 def dino_loss(
-    student: Tensor, teacher: Tensor, centre: Tensor, temperature: Tensor
+    student: Tensor,
+    teacher: Tensor,
+    centre: Tensor,
+    temperature: Tensor,
+    student_temperature: float = Recipe.student_temperature,
 ) -> tuple[Tensor, Tensor]:
     """Mean cross-entropy over all pairs of different views, and the teacher's probabilities.
 
     `student` is (views, batch, outputs) and `teacher` its first two views.
     """
-    log_probs = F.log_softmax(student.float() / STUDENT_TEMPERATURE, dim=-1)
+    log_probs = F.log_softmax(student.float() / student_temperature, dim=-1)
     probs = F.softmax((teacher.float() - centre) / temperature, dim=-1)
     # Each teacher view pairs with the other global view and every local view.
     others = log_probs[:2].flip(0) + log_probs[2:].sum(0)
@@ -123,6 +128,7 @@ class Dino(Objective):
         normalise: Normalise,
         device: torch.device,
     ) -> None:
+        self._recipe = config.recipe
         hidden, bottleneck, outputs = config.recipe.head
         head = DinoHead(model.num_features, hidden=hidden, bottleneck=bottleneck, outputs=outputs)
         self.model, self.head = model.to(device), head.to(device)
@@ -130,7 +136,8 @@ class Dino(Objective):
         self.student = nn.ModuleDict({"backbone": model, "head": head})
         self.teacher = nn.ModuleDict({"backbone": self.output_model, "head": self.teacher_head})
         self.teacher.eval().requires_grad_(False)
-        self.augment = MultiCrop(style, model.spec.img_size, normalise).to(device)
+        patch_size = model.spec.settings()["patch_size"]
+        self.augment = MultiCrop(style, model.spec.img_size, normalise, patch_size).to(device)
         self.views = 2 + style.local_views
         self.centre = torch.zeros(outputs, device=device)
 
@@ -154,12 +161,13 @@ class Dino(Objective):
         ]
         student = run(self.head, torch.cat(features)).unflatten(0, (-1, batch))
         teacher = teacher.unflatten(0, (2, batch))
-        loss, probs = run(dino_loss, student, teacher, self.centre, values["teacher_temperature"])
+        temperatures = values["teacher_temperature"], self._recipe.student_temperature
+        loss, probs = run(dino_loss, student, teacher, self.centre, *temperatures)
         return loss, torch.stack((teacher.float(), probs.detach())).flatten(1, 2)
 
     def finish(self, outputs: Tensor, values: Values, world: World) -> list[Tensor]:
         mean_output, mean_probs = world.mean_(outputs.mean(1))
-        self.centre.lerp_(mean_output, 1 - CENTRE_MOMENTUM)
+        self.centre.lerp_(mean_output, 1 - self._recipe.centre_momentum)
         self._teacher_weights.lerp_(self.optimizer.weights, 1 - values["momentum"])
         entropy = _entropy(outputs[1]).mean()
         return [entropy, _entropy(mean_probs) - entropy]

@@ -8,11 +8,12 @@ import numpy as np
 
 from actfuse.activations import get_activation
 from actfuse_models import SavedModel
+from actfuse_training.augment import get_style
 from actfuse_training.config import RunConfig
 from actfuse_training.data import Dataset
 from actfuse_training.data.seen import decode_hashes, encode_hashes, image_hashes
 from actfuse_training.devices import choose_device
-from actfuse_training.distributed import World, is_first_rank
+from actfuse_training.distributed import World
 from actfuse_training.loop import Loop
 from actfuse_training.model_data import (
     require_unseen_images,
@@ -20,7 +21,7 @@ from actfuse_training.model_data import (
     without_trained_images,
 )
 from actfuse_training.monitor import Monitor, Silence
-from actfuse_training.resolve import dataset_for
+from actfuse_training.resolve import dataset_for, describe
 from actfuse_training.run_folder import (
     CHECKPOINT,
     FINGERPRINT,
@@ -61,13 +62,11 @@ def run_phase(
     get_activation(config.act)
     choose_device(config.device)
     check_request(out, resume=resume, overwrite=overwrite)
-    if config.pretrained is not None and not resume and is_first_rank():
-        SavedModel.read(config.pretrained)
-    if resume and out and is_actfuse_run(Path(out)):
-        config = config.replace(data_version=read_config(Path(out)).data_version)
+    get_style(config.augment or "none")
+    world = World.join(config.device)
+    config = config.replace(**world.on_main(lambda: _inherited(config, out if resume else None)))
     data = dataset_for(config) if dataset is None else dataset
 
-    world = World.join(config.device)
     monitor = (monitor or Monitor()) if world.is_main else Silence()
     step = TrainingStep(config, data, world)
     path = Path(out) if out else world.on_main(lambda: fresh_folder(RUNS, config.phase))
@@ -83,8 +82,24 @@ def run_phase(
         unseen = without_trained_images(data, hashes, str(config.pretrained))
         loop = Loop(step, unseen, folder, monitor, pretraining_images=hashes)
         loop.restore()
-        monitor.data(unseen)
+        monitor.announce(unseen.summary())
+        monitor.announce(describe(step.config))
         return loop.run()
+
+
+def _inherited(config: RunConfig, resumed: Path | str | None) -> Record:
+    """The settings that come from the run to be resumed, or else from the pretrained weights."""
+    if resumed and is_actfuse_run(Path(resumed)):
+        saved = read_config(Path(resumed))
+        return {
+            "data_version": saved.data_version,
+            "img_size": config.img_size or saved.img_size,
+            "augment": config.augment or saved.augment,
+        }
+    if config.pretrained is None:
+        return {}
+    pretrained = SavedModel.read(config.pretrained)
+    return {"img_size": config.img_size or pretrained.spec.img_size}
 
 
 def _open_folder(
@@ -106,9 +121,7 @@ def _open_folder(
         saved = _load_pretrained(step, step.config.pretrained)
         if saved.path.parent == folder.path.resolve():
             raise ValueError(f"--out {folder.path} holds the pretrained weights: choose another")
-        hashes = np.setdiff1d(training_hashes(saved), image_hashes(dataset.train))
-        require_unseen_images(dataset, hashes, saved.path)
-        settings[_PRETRAINING_IMAGES] = encode_hashes(hashes)
+        settings[_PRETRAINING_IMAGES] = encode_hashes(_to_leave_out(saved, step.config, dataset))
 
     cleanup.enter_context(locked_folder(folder.path))
     continuing = folder.continues(settings, resume=resume, overwrite=overwrite)
@@ -118,6 +131,22 @@ def _open_folder(
         return result
     folder.start(settings, continuing=continuing)
     return None
+
+
+def _to_leave_out(saved: SavedModel, config: RunConfig, dataset: Dataset) -> np.ndarray:
+    """The hashes of the pretraining images that must not be scored."""
+    hashes = np.setdiff1d(training_hashes(saved), image_hashes(dataset.train))
+    is_classifier = bool(saved.spec.num_classes)
+    if config.allow_seen_images:
+        if is_classifier:
+            raise ValueError(f"--allow-seen-images is for DINO's weights: {saved.path} saw labels")
+        return np.setdiff1d(hashes, image_hashes(dataset.test))
+    remedy = (
+        ". For a fair score, pretrain with this run's --data and --labels, which leaves them out. "
+        "DINO saw no labels, so if a slightly optimistic score will do, give --allow-seen-images"
+    )
+    require_unseen_images(dataset, hashes, saved.path, "" if is_classifier else remedy)
+    return hashes
 
 
 def _load_pretrained(step: TrainingStep, path: str) -> SavedModel:

@@ -15,7 +15,14 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from actfuse.files import remove_partial_writes
 from actfuse_models import storage
 from actfuse_models.weights import MODEL_FILE
-from actfuse_training.config import ADDED_SETTINGS, DATA_ACCESS, EXECUTION, RunConfig, option
+from actfuse_training.config import (
+    ADDED_SETTINGS,
+    DATA_ACCESS,
+    EXECUTION,
+    RunConfig,
+    flattened,
+    option,
+)
 from actfuse_training.locks import locked
 
 CONFIG = "config.json"
@@ -153,15 +160,16 @@ class RunFolder:
         return True
 
     def _require_same(self, settings: Record) -> None:
-        saved = self.settings()
+        saved, names = ADDED_SETTINGS | self.settings(), dataclasses.fields(RunConfig)
         may_differ = [*EXECUTION, *DATA_ACCESS]
         trained = any((self.path / name).exists() for name in (CHECKPOINT, RESULT))
         if not trained and saved.get("pretrained") and settings["pretrained"]:
             may_differ.append("pretrained")  # they are still to be loaded, and may have moved
+        old, new = (flattened({f.name: s.get(f.name) for f in names}) for s in (saved, settings))
         changes = [
-            f"{option(name)} was {saved.get(name)!r}, now {settings[name]!r}"
-            for name in (field.name for field in dataclasses.fields(RunConfig))
-            if name not in may_differ and saved.get(name) != settings[name]
+            f"{option(name)} was {old.get(name)!r}, now {new.get(name)!r}"
+            for name in old | new
+            if name not in may_differ and old.get(name) != new.get(name)
         ]
         if saved.get(FINGERPRINT) != settings[FINGERPRINT]:
             changes.append(f"the data has changed (--data was {saved.get('data')!r})")

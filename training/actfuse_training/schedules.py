@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from actfuse_training.config import MAX_STEPS, Recipe, RunConfig
+from actfuse_training.config import MAX_STEPS, RunConfig
+from actfuse_training.overrides import read
 
 
 @dataclass(frozen=True)
@@ -27,15 +28,24 @@ class Plan:
         steps = min(steps, config.max_steps or steps)
         if steps > MAX_STEPS:
             raise ValueError(f"the run has {steps:,} steps, and the limit is {MAX_STEPS:,}")
-        return cls(batch_size, per_epoch, steps)
+        plan = cls(batch_size, per_epoch, steps)
+        if plan.span(config, "warmup_epochs") >= steps:
+            raise ValueError(
+                f"--set warmup_epochs is {config.recipe.warmup:g}, "
+                f"but the whole run has {steps / per_epoch:.3g} epochs"
+            )
+        return plan
 
     @property
     def epochs(self) -> int:
         return math.ceil(self.steps / self.steps_per_epoch)
 
-    def span(self, epochs: float, recipe: Recipe) -> float:
-        """The steps in that many epochs, scaled down if the run is shorter than the recipe."""
-        return epochs * min(self.steps_per_epoch, self.steps / recipe.epochs)
+    def span(self, config: RunConfig, key: str) -> float:
+        """The steps in one of the recipe's lengths. The preset's own shrink with a shorter run."""
+        recipe, steps = config.recipe, float(self.steps_per_epoch)
+        if key not in config.overrides:
+            steps = min(steps, self.steps / recipe.epochs)
+        return read(key, recipe) * steps
 
 
 def _cosine(start: float, end: float, progress: Tensor) -> Tensor:
@@ -51,7 +61,7 @@ def schedules(config: RunConfig, plan: Plan) -> dict[str, Tensor]:
     recipe = config.recipe
     step = torch.arange(plan.steps, dtype=torch.float64)
     peak = config.peak_lr
-    warmup = int(plan.span(recipe.warmup, recipe))
+    warmup = int(plan.span(config, "warmup_epochs"))
     cycle = ((step - warmup) * (config.restarts + 1) / (plan.steps - warmup)) % 1
     table = {
         "lr": torch.where(
@@ -62,8 +72,9 @@ def schedules(config: RunConfig, plan: Plan) -> dict[str, Tensor]:
         "weight_decay": _cosine(*recipe.weight_decay, step / plan.steps),
     }
     if config.phase == "pretrain":
-        teacher_warmup = plan.span(recipe.teacher_warmup, recipe)
-        table["teacher_temperature"] = _linear(*recipe.teacher_temperature, step / teacher_warmup)
+        teacher_warmup = plan.span(config, "teacher_warmup_epochs")
+        warmed = step / teacher_warmup if teacher_warmup else torch.ones_like(step)
+        table["teacher_temperature"] = _linear(*recipe.teacher_temperature, warmed)
         table["momentum"] = _cosine(recipe.momentum, 1.0, step / plan.steps)
-        table["frozen"] = step < plan.span(1, recipe)
+        table["frozen"] = step < plan.span(config, "freeze_epochs")
     return {name: values.float() for name, values in table.items()}

@@ -18,14 +18,14 @@ import actfuse
 from actfuse.kernels.launch import record_launches
 from actfuse_models import create_model
 from actfuse_models.backbones import Run
-from actfuse_training.augment import Normalise, get_style
+from actfuse_training.augment import Normalise
 from actfuse_training.config import Precision, RunConfig
 from actfuse_training.data import BatchSource, Dataset
 from actfuse_training.devices import default_precision
 from actfuse_training.distributed import World
 from actfuse_training.memory import PeakMemory
 from actfuse_training.objectives import Dino, Objective, Supervised, Values
-from actfuse_training.resolve import resolve
+from actfuse_training.resolve import model_spec, resolve, style_for
 from actfuse_training.sampling import epoch_order, stream_seed
 from actfuse_training.schedules import Plan, schedules
 
@@ -126,21 +126,12 @@ class TrainingStep:
 
     def _build_objective(self, config: RunConfig, dataset: Dataset) -> Objective:
         pretrains = config.phase == "pretrain"
-        style = get_style(str(config.augment), light=config.preset_name == "tiny")
+        spec = model_spec(config, 0 if pretrains else dataset.num_classes)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(stream_seed(config, "weights"))
-            model = create_model(
-                config.arch,
-                act=config.act,
-                fused=config.fused_act,
-                img_size=dataset.img_size,
-                num_classes=0 if pretrains else dataset.num_classes,
-                preset=config.preset_name,
-                depth=config.depth,
-                init=config.init,
-            )
+            model = create_model(**vars(spec), fused=config.fused_act, init=config.init)
             kind = Dino if pretrains else Supervised
-            return kind(config, model, style, self.normalise, self.device)
+            return kind(config, model, style_for(config), self.normalise, self.device)
 
     def __call__(self) -> None:
         self.prepare()

@@ -33,6 +33,8 @@ def test_a_finished_run_evaluates_and_is_left_as_it_is(sample, capsys):
     scores = evaluate(run, device="cpu")
     for name in ("test_images", "test_accuracy", "test_loss", "test_auc"):
         assert scores[name] == pytest.approx(EXPECTED[name], rel=1e-4)
+    model = load_model(run)
+    assert model.classes == list("0123456789") and model.preprocess.size == 8
     assert resume(run) == 0
     assert f"Saved in {run}." in capsys.readouterr().out
     for path in (HERE / "finished").iterdir():
@@ -79,6 +81,7 @@ def test_a_study_extends_and_reports(sample):
         assert float(row["test_accuracy"]) == read_result(study / row["folder"])["test_accuracy"]
         assert float(row["lr"]) == read_config(study / row["folder"]).lr
     assert "Effect of the learning rate" in (study / "report.html").read_text("utf-8")
+    assert "lr 0.001" in (study / "figures/table.tex").read_text("utf-8")
 
 
 def test_pickled_models_run_and_save(tmp_path):

@@ -16,7 +16,7 @@ from actfuse_training.augment.finetune import MIX_DRAWS, erase, mix
 def test_every_sub_policy_after_flip_and_crop_matches_torchvision(
     style, size, make_images, raw, device
 ):
-    style = replace(get_style(style), erase_p=0, mix_p=0)
+    style = replace(get_style(style), erase_p=0, cutmix_p=0, mixup_p=0)
     augment = FinetuneAugment(style, size, raw, 10).to(device)
     images, draws = make_images(100, size), augment.draw(100).cpu()
     draws[:, 4] = (torch.arange(100) % 25 + 0.5) / 25
@@ -65,7 +65,7 @@ def test_targets_give_each_class_its_share_of_the_pixels(n):
     labels = torch.arange(n) % 3
     targets = torch.eye(3)[labels]
     images = targets[:, :, None, None].expand(n, 3, 16, 16)  # each class lights its own channel
-    mixed, soft = mix(images, targets, torch.rand(n, MIX_DRAWS), 1.0)
+    mixed, soft = mix(images, targets, torch.rand(n, MIX_DRAWS), 0.5, 0.5)
     torch.testing.assert_close(mixed.mean((2, 3)), soft)
     torch.testing.assert_close(soft.sum(1), torch.ones(n))
     assert n == 1 or not torch.equal(soft, targets)
@@ -74,14 +74,14 @@ def test_targets_give_each_class_its_share_of_the_pixels(n):
 def test_cutmix_matches_torchvisions_box():
     images = torch.arange(2.0).view(2, 1, 1, 1).expand(2, 3, 32, 32)
     draws = torch.tensor([[0.1, 0.25, 2.5 / 32, 20.5 / 32]] * 2)
-    mixed, soft = mix(images, torch.eye(2), draws, 0.5)
+    mixed, soft = mix(images, torch.eye(2), draws, 0.25, 0.25)
     # A quarter of the area is 16 x 16; about (2, 20), the top edge clips it to 10 x 16.
     assert torch.equal(mixed[0], tv.erase(images[0], 0, 12, 10, 16, torch.tensor(1.0)))
     assert soft[0].tolist() == [1 - 160 / 1024, 160 / 1024]
 
 
 def test_half_the_batches_are_unmixed_and_a_quarter_get_each_kind(raw):
-    style = replace(get_style("unflipped"), policy=None, padding=0, erase_p=0)
+    style = replace(get_style("unflipped"), autoaugment=False, padding=0, erase_p=0)
     augment = FinetuneAugment(style, 32, raw, 2)
     labels = torch.tensor([0, 1, 0, 1])
     images = (255 * labels).to(torch.uint8).view(4, 1, 1, 1).expand(4, 3, 32, 32)

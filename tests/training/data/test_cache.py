@@ -11,7 +11,8 @@ import pytest
 import torch
 from PIL import Image
 
-from actfuse_training.data import DataError, decode, load_dataset
+from actfuse_models.pixels import Decoder
+from actfuse_training.data import DataError, load_dataset
 
 FORK = multiprocessing.get_context("fork")
 
@@ -19,7 +20,7 @@ FORK = multiprocessing.get_context("fork")
 @pytest.fixture
 def decoded(tmp_path, monkeypatch):
     """Counts the files decoded so far, by this process and its children."""
-    log, original = tmp_path / "log", decode.decode_file
+    log, original = tmp_path / "log", Decoder.from_file
     log.touch()
 
     def logging(*arguments):
@@ -28,7 +29,7 @@ def decoded(tmp_path, monkeypatch):
         time.sleep(0.01)  # long enough for other processes to arrive
         return original(*arguments)
 
-    monkeypatch.setattr(decode, "decode_file", logging)
+    monkeypatch.setattr(Decoder, "from_file", logging)
     return lambda: log.stat().st_size
 
 

@@ -4,8 +4,11 @@ import shutil
 import unicodedata
 
 import pytest
+from PIL import Image
 
 from actfuse_training.data import DataError, ReadOptions, load_dataset
+from actfuse_training.data.layout import is_held_out_split
+from actfuse_training.data.validation import with_validation
 
 TRAIN = {"train/cat/1.png": 100, "train/dog/1.png": 200}
 
@@ -129,11 +132,78 @@ def test_a_name_that_is_not_utf8_stays_printable(pets):
     assert load_dataset(pets).classes[0].encode() == rb"\xe9t\xe9"
 
 
-@pytest.mark.parametrize(("side", "size"), [(28, 32), (64, 64), (300, 64)])
-def test_the_default_size_suits_the_models(side, size, make_tree):
-    root = make_tree(TRAIN | {"test/cat/1.png": 9}, size=(side, side + 5))
-    assert load_dataset(root).train.images.shape == (2, 3, size, size)
-    assert load_dataset(root, img_size=16).img_size == 16
+@pytest.mark.parametrize(
+    ("side", "colour", "size", "style"),
+    [
+        (8, "grey", 8, "digits"),
+        (16, "red", 16, "digits"),
+        (28, "grey", 32, "digits"),
+        (32, "red", 32, "cifar"),
+        (64, "grey", 64, "cifar"),
+        (300, "red", 64, "cifar"),
+    ],
+)
+def test_the_default_size_and_style_suit_the_images(side, colour, size, style, pets):
+    for path in pets.rglob("*.png"):
+        Image.new("RGB", (side, side + 5), colour).save(path)
+    data = load_dataset(pets)
+    assert (data.train.images.shape, data.style) == ((2, 3, size, size), style)
+    assert load_dataset(pets, options=ReadOptions(smallest_size=32)).img_size == max(size, 32)
+    assert load_dataset(pets, img_size=256).img_size == 256
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("archive/pets/train", "archive/pets/test"),
+        ("training_set", "test_set"),
+        ("train/train", "test/test"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("dataset/TrainSet", "dataset/val"),
+    ],
+)
+def test_other_spellings_of_the_splits(train, test, pets, make_tree):
+    levels = {f"{train}/cat/1.png": 100, f"{train}/dog/1.png": 200}
+    root = make_tree(levels | {f"{test}/cat/1.png": 101, f"{test}/dog/1.png": 201}, root="other")
+    assert load_dataset(root).fingerprint == load_dataset(pets).fingerprint
+    assert is_held_out_split(root / test) and not is_held_out_split(root / train)
+
+
+def test_a_wrapper_or_a_second_test_folder_changes_nothing(pets, make_tree):
+    levels = {f"{name}/{i}.png": 10 * i + len(name) for name in ("a", "bb") for i in range(9)}
+    inner = make_tree(levels, root="wrapper/inner")
+    assert load_dataset(inner.parent).fingerprint == load_dataset(inner).fingerprint
+    before = load_dataset(pets).fingerprint
+    assert load_dataset(make_tree({"test2/cat/1.png": 7})).fingerprint == before
+
+
+@pytest.mark.parametrize(
+    ("names", "labels", "used"),
+    [
+        ("1.png 2.png", None, 2),
+        ("1.png 2019/2.png 2019/may/3.png", None, 3),
+        ("images/1.png thumbnails/1.png", None, 2),
+        ("train/1.png train/2.png test/1.png", None, 2),
+        ("a/1.png a/2.png b/1.png b/2.png", "none", 4),
+    ],
+)
+def test_dino_takes_any_tree_but_not_its_test_folder(names, labels, used, make_tree):
+    root = make_tree({name: level for level, name in enumerate(names.split())})
+    data = load_dataset(root, options=ReadOptions(labels=labels, takes_unlabelled=True))
+    assert data.train.images[:, 0, 0, 0].tolist() == list(range(used))
+    assert (data.classes, len(data.test), len(data.train.labelled())) == ((), 0, 0)
+
+
+def test_a_validation_split_takes_a_part_of_each_class(make_tree, contents):
+    levels = {f"train/{'ab'[i >= 20]}/{i}.png": i for i in range(30)} | {"test/a/0.png": 99}
+    whole = load_dataset(make_tree(levels))
+    data = with_validation(whole, 0.2)
+    assert data.val.labels.tolist() == [0] * 4 + [1] * 2 and data.test is whole.test
+    together = contents(data, data.train) + contents(data, data.val)
+    assert sorted(together) == contents(whole, whole.train)
+    assert data.fingerprint not in (whole.fingerprint, with_validation(whole, 0.1).fingerprint)
+    with pytest.raises(DataError, match="has a validation split"):
+        with_validation(data, 0.2)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +211,8 @@ def test_the_default_size_suits_the_models(side, size, make_tree):
     [
         (["1.png"], "has no class folders"),
         (["train/1.png", "test/1.png"], "has no class folders"),
-        (["only/a/1.png", "only/b/1.png"], "one class to train on, 'only'"),
+        (["train/only/a/1.png", "train/only/b/1.png"], "one class to train on, 'only'"),
+        ([*TRAIN, *nested("test_1 test_2", "cat")], "could each be the test split"),
         (["a/1.png", "b/1.png"], "leaves none to test on"),
         (["val/a/1.png", "test/a/1.png"], "no train folder"),
         ([*TRAIN, "val/cat/1.png", "valid/cat/1.png"], "could each be the val split"),
@@ -206,7 +277,7 @@ def test_a_bad_file_is_named_with_its_cause(name, write, cause, pets):
         (__file__, None, "neither a folder nor a .npz"),
         ("chestmnist", None, "multi-label"),
         ("organmnist3d", None, "3-D"),
-        ("digits", 30, "multiple of 4 from 8 to 128"),
+        ("digits", 30, "multiple of 4 from 8 to 256"),
     ],
 )
 def test_a_wrong_request_is_refused(given, size, message):

@@ -31,14 +31,16 @@ def erase(images: Tensor, draws: Tensor, p: float, fill: Tensor) -> Tensor:
     return torch.where(box.mask(size), fill, images)
 
 
-def mix(images: Tensor, targets: Tensor, draws: Tensor, p: float) -> tuple[Tensor, Tensor]:
+def mix(
+    images: Tensor, targets: Tensor, draws: Tensor, cutmix_p: float, mixup_p: float
+) -> tuple[Tensor, Tensor]:
     """CutMix or Mixup of each image with its neighbour; the last of an odd batch stays unmixed.
 
     Batches are shuffled, so a neighbour is a random partner, and is on the same rank.
     """
     n, _, size, _ = images.shape
     kind, weight, centre = draws[:, 0], draws[:, 1], draws[:, 2:]  # Beta(1, 1) is uniform
-    cuts, blends = kind < p / 2, (kind >= p / 2) & (kind < p)
+    cuts, blends = kind < cutmix_p, (kind >= cutmix_p) & (kind < cutmix_p + mixup_p)
     middle, half_side = (
         random_int(centre, size),
         (random_int(weight.sqrt(), size / 2) * cuts)[:, None],
@@ -65,7 +67,7 @@ class FinetuneAugment(RandomTransform):
         self.style = style
         self.num_classes = num_classes
         self.padding = min(style.padding, img_size // 8)
-        self.policy = None if style.policy is None else AutoAugment(style.policy, img_size)
+        self.policy = AutoAugment(style.policy, img_size) if style.autoaugment else None
 
     def draw(self, n: int, generator: torch.Generator | None = None) -> Tensor:
         """Mixing is chosen once per batch, and copied to every row so that each rank has it."""
@@ -82,8 +84,8 @@ class FinetuneAugment(RandomTransform):
             x = erase(x, erasing, self.style.erase_p, self.normalise.mean_colour)
         # Not `one_hot`, which reads the labels on the host to check their range.
         targets = (labels[:, None] == torch.arange(self.num_classes, device=labels.device)).float()
-        if self.style.mix_p:
-            x, targets = mix(x, targets, mixing, self.style.mix_p)
+        if self.style.cutmix_p or self.style.mixup_p:
+            x, targets = mix(x, targets, mixing, self.style.cutmix_p, self.style.mixup_p)
         return self.normalise(x), targets
 
     def _transform(self, images: Tensor, place: Tensor, policy: Tensor) -> Tensor:

@@ -75,26 +75,31 @@ class Views(nn.Module):
 
 
 class MultiCrop(RandomTransform):
-    """Turns a uint8 batch into normalised global and local views."""
+    """Turns a uint8 batch into normalised global and local views.
 
-    def __init__(self, style: Style, img_size: int, normalise: Normalise):
+    A local view has half the side of the image, rounded down to a multiple of `patch_size`.
+    """
+
+    def __init__(self, style: Style, img_size: int, normalise: Normalise, patch_size: int = 1):
         local = style.local_views
+        blur_p = style.blur_p if style.blur else (0.0, 0.0, 0.0)
         super().__init__(img_size, normalise, (2 + local) * VIEW_DRAWS)
         self.style = style
+        self.local_size = img_size // 2 // patch_size * patch_size
         self.full = Views(
             style,
             img_size,
             img_size,
             area=style.global_area,
-            blur_p=style.blur_p[:2],
+            blur_p=blur_p[:2],
             solarise_p=(0.0, style.solarise_p),
         )
         self.small = Views(
             style,
             img_size,
-            img_size // 2,
+            self.local_size,
             area=style.local_area,
-            blur_p=[style.blur_p[2]] * local,
+            blur_p=[blur_p[2]] * local,
             solarise_p=[0.0] * local,
         )
 
@@ -106,7 +111,7 @@ class MultiCrop(RandomTransform):
         draws = draws.unflatten(1, (-1, VIEW_DRAWS))
         full = self._finish(self.full(pixels, draws[:, :2]))
         if not self.style.local_views:
-            return full, full.new_empty(0, 3, self.img_size // 2, self.img_size // 2)
+            return full, full.new_empty(0, 3, self.local_size, self.local_size)
         return full, self._finish(self.small(pixels, draws[:, 2:]))
 
     def _finish(self, views: Tensor) -> Tensor:

@@ -12,15 +12,21 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from actfuse_training.cli import activations, compare, study, train
+from actfuse_training.cli import activations, compare, predict, study, train
+from actfuse_training.cli.shared import keys_of
+from actfuse_training.cli.tables import print_keys
 
 BAD_INPUT = 2  # the exit status; a failed check or a diverged run gives 1
 
 
 class _Command(TyperCommand):
-    """Refuses two values for an option that takes one, where Typer would keep only the last."""
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        super().format_help(ctx, formatter)
+        if any("--set" in parameter.opts for parameter in self.params):
+            print_keys(keys_of(str(self.name)))
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuses two values for an option that takes one, where Typer would keep the last."""
         single = [p for p in self.params if isinstance(p, TyperOption) and not p.multiple]
         for option in single:  # parse once as if they could be repeated, to see every value
             option.multiple = True
@@ -48,6 +54,7 @@ for _command in (
     train.pretrain,
     train.finetune,
     train.evaluate,
+    predict.predict,
     study.study,
     study.report,
     activations.activations,

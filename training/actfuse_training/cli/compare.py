@@ -16,7 +16,7 @@ from actfuse_training.cli.shared import (
     takes_settings,
 )
 from actfuse_training.cli.tables import print_table
-from actfuse_training.config import RunConfig
+from actfuse_training.config import PRETRAINED_WEIGHTS, RunConfig
 
 if TYPE_CHECKING:
     from actfuse_training.comparison import Comparison, Side
@@ -117,7 +117,7 @@ def _show_runs(comparison: "Comparison", fused: "Side", eager: "Side") -> None:
     )
 
 
-@takes_settings(*settings_except("compile", "pretrained", "allow_act_change"))
+@takes_settings(*settings_except("compile", *PRETRAINED_WEIGHTS))
 def compare(
     settings: Settings,
     out: Out = None,

@@ -10,6 +10,7 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
+from actfuse_training import overrides
 from actfuse_training.config import RunConfig, choices, option
 from actfuse_training.interrupts import Interrupted
 
@@ -24,12 +25,17 @@ _HELP = {
         "init": "Initial weights: timm's, U(-1, 1), or U(-1, 1) / sqrt(fan-in).",
         "pretrained": "Run folder or model.safetensors to take the backbone from.",
         "allow_act_change": "Accept pretrained weights of another activation.",
+        "allow_seen_images": "Also score the test images that DINO was pretrained on.",
     },
     "Data": {
         "data": "A data set's name, a folder of images or a .npz file.",
-        "img_size": "Side in pixels that images are resized to. Default: the data's own.",
+        "labels": "CSV file of the folder's labels, or for DINO, none. Default: found there.",
+        "label_column": "Its column of labels. Needed only if that is unclear.",
+        "val_fraction": "Part of the training images to hold out for validation, up to 0.5.",
+        "img_size": "Side in pixels, up to 256, that images are resized to. Default: 8, 16, 32 or "
+        "64, whichever is nearest the data's own, and at least 32 with the paper preset.",
         "input_scale": "Pixels standardised, scaled to 0.01-1, or left at 0-255.",
-        "augment": "Style: cifar, imagenet, unflipped or digits. Default: the data's own.",
+        "augment": "Style: cifar, imagenet, unflipped, digits or none. Default: to suit the data.",
         "eval_images": "Evaluate on a fixed subset of this many images. Default: all.",
         "bit_depth": "Bits in use in 16-bit image files. Default: detected, or the model's own.",
         "class_level": "How many folders down the classes are. Needed only if that is unclear.",
@@ -44,6 +50,7 @@ _HELP = {
         "loss": "sigmoid is the squared error of sigmoid outputs against 0.01 and 0.99.",
         "restarts": "Warm restarts of the learning rate.",
         "repeats_in_batch": "Put each image in its batch three times, augmented differently.",
+        "overrides": "Change a value of the preset; repeat it for several. The keys are below.",
     },
     "Execution": {
         "device": "cpu, cuda or cuda:N. Default: a GPU if there is one.",
@@ -66,7 +73,7 @@ def setting_help(name: str) -> str:
     text = next(entries[name] for entries in _HELP.values() if name in entries)
     if allowed := choices(name):
         text += f" One of: {', '.join(map(str, allowed))}."
-    default = getattr(RunConfig, name)
+    default = getattr(RunConfig, name, None)
     return text if default is None or default is False else f"{text} Default: {default}."
 
 
@@ -74,17 +81,35 @@ def _parameter(name: str) -> inspect.Parameter:
     kind = get_type_hints(RunConfig)[name]
     panel = next(title for title, entries in _HELP.items() if name in entries)
     flag = option(name)
+    metavar = None
+    if name == "overrides":
+        kind, flag, metavar = list[str], "--set", "KEY=VALUE"
     if kind == bool | None:
         flag += f"/--no-{flag[2:]}"
     if allowed := choices(name):
         kind = type(allowed[0])  # RunConfig checks the value
-    details = typer.Option(flag, help=setting_help(name), rich_help_panel=panel, show_default=False)
+    details = typer.Option(
+        flag, help=setting_help(name), metavar=metavar, rich_help_panel=panel, show_default=False
+    )
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,
         default=None,
         annotation=Annotated[kind | None, details],
     )
+
+
+def keys_of(command: str) -> dict[str, overrides.Key]:
+    """A command that is not named after one phase runs both."""
+    return overrides.PHASE_KEYS.get(command, overrides.KEYS)
+
+
+def _single_overrides(assignments: list[str], command: str) -> Settings:
+    parsed = overrides.parse(assignments, keys_of(command))
+    for name, values in parsed.items():
+        if len(values) > 1:
+            raise ValueError(f"--set {name} takes one value, but got {values[0]} and {values[1]}")
+    return {name: values[0] for name, values in parsed.items()}
 
 
 def takes_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -98,6 +123,8 @@ def takes_settings(*names: str) -> Callable[[Callable[..., None]], Callable[...,
         @functools.wraps(function)
         def command(**arguments: Any) -> None:
             given = {name: arguments.pop(name) for name in names}
+            if given.get("overrides"):
+                given["overrides"] = _single_overrides(given["overrides"], function.__name__)
             try:
                 function({k: v for k, v in given.items() if v is not None}, **arguments)
             except Interrupted as stop:

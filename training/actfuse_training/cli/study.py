@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from actfuse_training import overrides
 from actfuse_training.cli.shared import (
     Out,
     Settings,
@@ -16,7 +17,7 @@ from actfuse_training.cli.shared import (
     takes_settings,
 )
 from actfuse_training.cli.tables import print_study_table
-from actfuse_training.config import DEFAULT_AXES, EXECUTION, RunConfig
+from actfuse_training.config import DEFAULT_AXES, EXECUTION, PRETRAINED_WEIGHTS, RunConfig
 
 _MAX_SEEDS = 1000
 
@@ -57,7 +58,7 @@ def _dino_axis(dino: bool | None, scratch: bool | None, before: list[bool]) -> l
     return [level for level, asked in ((False, scratch), (True, dino)) if asked or level in before]
 
 
-@takes_settings(*settings_except(*DEFAULT_AXES, "pretrained", "allow_act_change"))
+@takes_settings(*settings_except(*DEFAULT_AXES, *PRETRAINED_WEIGHTS, "overrides"))
 def study(
     settings: Settings,
     out: Out = None,
@@ -70,6 +71,10 @@ def study(
     input_scale: Annotated[list[str] | None, _grid(setting_help("input_scale"))] = None,
     loss: Annotated[list[str] | None, _grid(setting_help("loss"))] = None,
     lr: Annotated[list[float] | None, _grid(f"For fine-tuning. {setting_help('lr')}")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        _grid("A value of the preset. The keys are below.", "--set", metavar="KEY=VALUE"),
+    ] = None,
     seeds: Annotated[
         int | None,
         _grid(f"Number of seeds. Default: {len(DEFAULT_AXES['seed'])}.", min=1, max=_MAX_SEEDS),
@@ -103,9 +108,12 @@ def study(
     If --out holds a study, this continues or extends it, with its saved settings.
     """
     RunConfig(**settings)
+    keys = overrides.parse(assignments or [])
     interpret_without_gpu(settings.get("device"))
 
     from actfuse_training.distributed import launched_ranks
+    from actfuse_training.monitor import Monitor
+    from actfuse_training.resolve import describe
     from actfuse_training.run import RUNS
     from actfuse_training.run_folder import check_request, fresh_folder, locked_folder
     from actfuse_training.study.definition import Request, define
@@ -120,7 +128,14 @@ def study(
         say(f"{out} holds no study to resume: starting one.")
     before = saved.axes if saved else DEFAULT_AXES
     axes = _given(
-        act=act, arch=arch, depth=depth, init=init, input_scale=input_scale, loss=loss, lr=lr
+        act=act,
+        arch=arch,
+        depth=depth,
+        init=init,
+        input_scale=input_scale,
+        loss=loss,
+        lr=lr,
+        **keys,
     )
     if seed or seeds is not None:
         axes["seed"] = _seed_axis(seed or [], seeds, before["seed"])
@@ -144,7 +159,9 @@ def study(
         what = "Continuing, with its saved settings, the" if saved else "Starting a"
         say(f"{what} study in {out}: {count} run{'s' * (count != 1)} to do.")
         if jobs:
-            say(dataset.summary())
+            Monitor().announce(dataset.summary())
+            for run in defined.runs(cells[-1]):
+                Monitor().announce(describe(defined.shared_part(run.config)))
             if defined.settings["fused_act"]:
                 announce_backend(settings.get("device"))
             execution = {name: settings.get(name) for name in EXECUTION}
@@ -159,20 +176,26 @@ def report(
     out: Annotated[Path | None, typer.Option(help="The same, as an option.")] = None,
     baseline: Baseline = None,
 ) -> None:
-    """Write a study's results.csv and report.html, and print its ranking. It trains nothing."""
+    """Write a study's report.html, results.csv and LaTeX table, and print its ranking."""
     path = folder or out
     if path is None or (folder and out):
         raise ValueError("name one study: actfuse report STUDY_FOLDER")
 
-    from actfuse_training.study import tables
-    from actfuse_training.study.grid import CSV, PAGE, resume_command
-    from actfuse_training.study.report import environment_warnings, tally, write_report
+    from actfuse_training.study import best, paper, tables
+    from actfuse_training.study.grid import CSV, LATEX, PAGE, resume_command
+    from actfuse_training.study.method import environment_warnings
+    from actfuse_training.study.report import tally, write_report
 
     results = write_report(path, baseline)
-    for table in (tables.ranking(results), tables.incidents(results)):
+    for table in (
+        tables.ranking(results),
+        tables.incidents(results),
+        best.ranking(results),
+        paper.table(results),
+    ):
         if table:
             print_study_table(table)
-    print("", tally(results), *environment_warnings(results), sep="\n")
+    print("", tally(results), *environment_warnings(results), *best.caveats(results), sep="\n")
     if any(outcome.status == "unfinished" for outcome in results.outcomes):
         print(f"To finish them: {resume_command(path)}")
-    print(f"Wrote {path / PAGE} and {path / CSV}.")
+    print(f"Wrote {path / PAGE}, {path / CSV} and {path / LATEX}.")

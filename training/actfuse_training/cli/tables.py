@@ -1,11 +1,13 @@
 """Tables on the terminal. Their cells are text, never markup."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+from actfuse_training import overrides
 
 if TYPE_CHECKING:
     from actfuse_training.study import tables
@@ -30,3 +32,20 @@ def print_study_table(table: "tables.Table") -> None:
         title = f"{table.title}: {heading}" if heading else table.title
         print_table(title, table.columns, rows, table.align)
     Console(markup=False, highlight=False, emoji=False).print(f"\n{table.note}")
+
+
+def print_keys(keys: Mapping[str, overrides.Key]) -> None:
+    """The keys of --set, for the help."""
+    groups = {
+        "the model": overrides.MODEL_KEYS,
+        "both phases": overrides.SHARED_KEYS,
+        "the optimizer": overrides.OPTIMIZER_KEYS,
+        "fine-tuning": overrides.FINETUNE_KEYS,
+        "DINO": overrides.DINO_KEYS,
+    }
+    for title, group in groups.items():
+        if group.keys() <= keys.keys():
+            if overrides.PRETRAIN + min(group) in keys:
+                title += f" in fine-tuning; put {overrides.PRETRAIN} before a key for DINO's"
+            rows = ([name, key.values, key.help] for name, key in group.items())
+            print_table(f"--set keys for {title}", ["key", "values", "meaning"], rows, "lll")

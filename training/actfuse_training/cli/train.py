@@ -28,8 +28,12 @@ def _summary(result: dict[str, Any]) -> str:
             f"The last good checkpoint is in {result['folder']}."
         )
     kind = "k-NN accuracy" if result["phase"] == "pretrain" else "Test accuracy"
+    if result["test_accuracy"] is None:  # DINO without labels
+        score = f"Loss {result['train_loss']:.3f}"
+    else:
+        score = f"{kind} {result['test_accuracy']:.2f}%"
     return (
-        f"{kind} {result['test_accuracy']:.2f}% after {result['steps']} steps "
+        f"{score} after {result['steps']} steps "
         f"(backend: {result['backend']}). Saved in {result['folder']}."
     )
 
@@ -49,7 +53,8 @@ def _train(
         saved = read_config(out)
         if saved.phase != phase:
             raise ValueError(f"{out} holds a {saved.phase} run: resume it with that command")
-        config = saved.replace(**{"device": None, **settings})
+        overrides = {**saved.overrides, **settings.get("overrides", {})}
+        config = saved.replace(**{"device": None, **settings, "overrides": overrides})
     elif resume and out is not None and not overwrite:
         say(f"{out} holds no run to resume: starting one.")
     if config.fused_act:
@@ -65,7 +70,7 @@ def _train(
 def pretrain(
     settings: Settings, out: Out = None, resume: Resume = False, overwrite: Overwrite = False
 ) -> None:
-    """Pretrain a backbone with DINO, without labels."""
+    """Pretrain a backbone with DINO. Any folder of images will do: it needs no labels."""
     _train("pretrain", settings, out, resume, overwrite)
 
 
@@ -78,7 +83,15 @@ def finetune(
 
 
 @takes_settings(
-    "fused_act", "data", "eval_images", "bit_depth", "class_level", "device", "precision"
+    "fused_act",
+    "data",
+    "labels",
+    "label_column",
+    "eval_images",
+    "bit_depth",
+    "class_level",
+    "device",
+    "precision",
 )
 def evaluate(
     settings: Settings,

@@ -2,7 +2,12 @@
 
 from actfuse_training.data.batches import BatchSource
 from actfuse_training.data.dataset import DataError, Dataset, ReadOptions, Split
-from actfuse_training.data.loading import DATASET_NAMES, data_location, load_dataset
+from actfuse_training.data.loading import (
+    DATASET_NAMES,
+    data_location,
+    labels_location,
+    load_dataset,
+)
 
 __all__ = [
     "DATASET_NAMES",
@@ -12,5 +17,6 @@ __all__ = [
     "ReadOptions",
     "Split",
     "data_location",
+    "labels_location",
     "load_dataset",
 ]

@@ -9,11 +9,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from actfuse_training.data.dataset import DataError
+from actfuse_training.data.layout import FILLER, words
 
 _TRAIN = re.compile("train(ing)?")
 _HELD_OUT = re.compile("test(ing)?|val(id(ation)?)?|eval(uation)?|dev|holdout")
-# Words that describe files, not what an image shows.
-_FILLER = r"(images?|imgs?|photos?|pictures?|files|data(set)?|set|split|\d+)"
 _NOT_A_CLASS = re.compile(
     "training|test(ing)?|val(idation)?"  # `train` and `valid` are also names of real classes
     "|(all|jpeg|png|raw)?(images|imgs)|annotations|thumbnails|unlabell?ed|unsorted"
@@ -23,19 +22,13 @@ _NUMBERED_PART = re.compile(r"(^| )(fold|part|batch|shard|chunk|split|(sub)?set|
 _AS_CLASSES = "If they are classes, give --class-level 1"
 
 
-def _words(folder: str) -> list[str]:
-    """`TrainSet_01` gives train, set and 01."""
-    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", os.path.basename(folder))
-    return re.findall(r"[^\W\d_]+|\d+", spaced.lower())
-
-
 def _rest_of_name(folder: str, split: re.Pattern[str]) -> str | None:
     """The name without its split word and filler; None if it has no such split word."""
-    pattern = re.compile(f"({split.pattern}){_FILLER}*")
-    words = _words(folder)
-    if not any(pattern.fullmatch(word) for word in words):
+    pattern = re.compile(f"({split.pattern}){FILLER}*")
+    parts = words(folder)
+    if not any(pattern.fullmatch(word) for word in parts):
         return None
-    return " ".join(w for w in words if not (pattern.fullmatch(w) or re.fullmatch(_FILLER, w)))
+    return " ".join(w for w in parts if not (pattern.fullmatch(w) or re.fullmatch(FILLER, w)))
 
 
 def _subfolders(folder: str, images: Sequence[str]) -> set[str]:
@@ -50,12 +43,11 @@ def require_classes(folders: Mapping[str, Sequence[str]]) -> None:
     _refuse_splits(inside)
     _refuse_shared_subfolders(inside)
     for folder in folders:
-        words = _words(folder)
-        if _NOT_A_CLASS.fullmatch("".join(words)) or _NUMBERED_PART.search(" ".join(words)):
+        parts = words(folder)
+        if _NOT_A_CLASS.fullmatch("".join(parts)) or _NUMBERED_PART.search(" ".join(parts)):
             raise DataError(
-                f"{folder} does not look like a class. Labels are read from folder names only: "
-                f"put each class's images in its own folder, and move other folders away. "
-                f"{_AS_CLASSES}"
+                f"{folder} does not look like a class. Put each class's images in its own folder "
+                f"and move other folders away, or name a CSV file with --labels. {_AS_CLASSES}"
             )
 
 
@@ -69,9 +61,9 @@ def _refuse_splits(inside: Mapping[str, set[str]]) -> None:
         for test, test_rest in tests.items():
             if train != test and (train_rest == test_rest or (inside[train] and inside[test])):
                 raise DataError(
-                    f"{train} and {test} could be splits or classes. Splits must be named train, "
-                    "val and test, and hold a folder for each class: labels in a table are not "
-                    f"read. {_AS_CLASSES}"
+                    f"{train} and {test} could be splits or classes. Name splits train, val and "
+                    "test, with a folder for each class in them, or name a CSV file with --labels. "
+                    f"{_AS_CLASSES}"
                 )
 
 

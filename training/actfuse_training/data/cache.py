@@ -107,12 +107,13 @@ def _open(entry: Path, source: Source) -> Dataset | None:
         splits = _map_splits(entry, meta["counts"], source.img_size)
         for name, rows in meta.get("copies", {}).items():
             splits[name] = _without_copies(splits[name], rows, f"{name} images of {source.name}")
+        train = splits["train"]
         return Dataset(
             name=source.name,
             classes=tuple(meta["classes"]),
-            train=splits["train"],
+            train=train,
             val=splits.get("val"),
-            test=splits["test"],
+            test=splits.get("test", Split(train.images[:0], train.labels[:0])),
             mean=tuple(meta["mean"]),
             std=tuple(meta["std"]),
             fingerprint=meta["fingerprint"],

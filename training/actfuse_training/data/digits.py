@@ -10,9 +10,7 @@ from actfuse_training.data.holdout import held_out
 from actfuse_training.data.source import Contents, Part, Source
 
 
-def digits(img_size: int | None) -> Source:
-    size = img_size or 8
-
+def digits(size: int) -> Source:
     def read(scratch: Path) -> Contents:
         from sklearn.datasets import load_digits  # slow to import, and not needed once cached
 

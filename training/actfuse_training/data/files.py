@@ -1,19 +1,11 @@
-"""Finding image files, and turning labelled lists of them into a source."""
+"""Finding image files."""
 
-import contextlib
 import os
-import statistics
-from dataclasses import dataclass, field
+import unicodedata
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-
-from actfuse_models.pixels import UNSUPPORTED_SUFFIXES, Decoder, ImageError, opened
-from actfuse_training.data.bit_depth import choose_bit_depth
-from actfuse_training.data.dataset import DataError, ReadOptions
-from actfuse_training.data.decode import decode_files
-from actfuse_training.data.source import Contents, Part, Source, default_size, digest, file_state
+from actfuse_models.pixels import UNSUPPORTED_SUFFIXES
+from actfuse_training.data.dataset import DataError
 
 MAX_DEPTH = 16  # of folders inside a class
 _JPEG = (".jpg", ".jpeg", ".jpe", ".jfif", ".jp2")
@@ -32,20 +24,25 @@ _SYSTEM_NAMES = {
 }
 
 
-class Listing(NamedTuple):
-    classes: list[str]
-    splits: dict[str, list[tuple[str, int]]]  # paths and labels
-    held_out: bool = False  # True if actfuse chose the test split
+def composed(text: str) -> str:
+    """macOS stores an accented letter as two characters, and other systems as one."""
+    return unicodedata.normalize("NFC", text)
 
 
-@dataclass
 class Scanner:
-    """Walks folders in sorted order, and ignores hidden and system entries."""
+    """Walks folders in sorted order, each once, and ignores hidden and system entries."""
 
-    skipped: list[str] = field(default_factory=list)  # visible files that are not images
+    def __init__(self) -> None:
+        self.skipped: list[str] = []  # visible files that are not images
+        self._listed: dict[str, tuple[list[str], list[str]]] = {}
 
     def children(self, folder: str) -> tuple[list[str], list[str]]:
         """The folders and the images directly in `folder`."""
+        if folder not in self._listed:
+            self._listed[folder] = self._list(folder)
+        return self._listed[folder]
+
+    def _list(self, folder: str) -> tuple[list[str], list[str]]:
         folders, images = [], []
         try:
             for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
@@ -71,45 +68,7 @@ class Scanner:
         folders, images = self.children(folder)
         return images + [path for inner in folders for path in self.images(inner, depth + 1)]
 
-
-def decode_listing(listing: Listing, size: int, options: ReadOptions) -> Contents:
-    paths = [path for files in listing.splits.values() for path, _ in files]
-    depth = choose_bit_depth(paths, options.fixed_bit_depth)
-    decoder = Decoder(size, depth.bits if depth else None, options.data_version > 1)
-    parts = {
-        split: Part(
-            np.array([label for _, label in files]),
-            decode_files([path for path, _ in files], decoder),
-        )
-        for split, files in listing.splits.items()
-    }
-    return Contents(listing.classes, parts, depth)
-
-
-def _typical_side(files: list[tuple[str, int]]) -> float:
-    sides = []
-    for path, _ in files[:: max(1, len(files) // 32)]:
-        with contextlib.suppress(ImageError), opened(path) as image:  # decoding reports bad files
-            sides.append(min(image.size))
-    return statistics.median(sides or [0])
-
-
-def listing_source(
-    root: Path, listing: Listing, img_size: int | None, style: str, options: ReadOptions
-) -> Source:
-    signature = digest(
-        f"{split} {listing.classes[label]} {file_state(path)}"
-        for split, files in listing.splits.items()
-        for path, label in files
-    )
-    size = img_size or default_size(_typical_side(listing.splits["train"]))
-    return Source(
-        name=root.name,
-        origin=str(root),
-        signature=digest([signature, str(options.data_version), *listing.classes]),
-        img_size=size,
-        style=style,
-        read=lambda scratch: decode_listing(listing, size, options),
-        bit_depth=options.fixed_bit_depth,
-        held_out=listing.held_out,
-    )
+    def holds_only_runs(self, folder: str) -> bool:
+        """`--data .` puts runs/ beside the images."""
+        marks = ("*.safetensors", "study.json")
+        return not self.images(folder) and any(any(Path(folder).rglob(mark)) for mark in marks)

@@ -1,4 +1,4 @@
-"""The test split of data that comes without one."""
+"""Choosing the images of a split that the data comes without."""
 
 from collections.abc import Sequence
 
@@ -9,8 +9,10 @@ from actfuse_training.data.source import digest
 TEST_FRACTION = 0.2
 
 
-def held_out(labels: np.ndarray, keys: Sequence[str]) -> np.ndarray:
-    """A mask of a fifth of each class: at least one image, unless the class has only one.
+def held_out(
+    labels: np.ndarray, keys: Sequence[str], fraction: float = TEST_FRACTION
+) -> np.ndarray:
+    """A mask of that fraction of each class: at least one image, unless the class has only one.
 
     Images are ranked by a hash of their key. So the split is the same for every run and machine,
     and adding an image moves at most one other.
@@ -19,5 +21,5 @@ def held_out(labels: np.ndarray, keys: Sequence[str]) -> np.ndarray:
     mask = np.zeros(len(labels), bool)
     for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
         if len(members) > 1:
-            mask[members[: max(1, round(TEST_FRACTION * len(members)))]] = True
+            mask[members[: max(1, round(fraction * len(members)))]] = True
     return mask

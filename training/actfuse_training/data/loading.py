@@ -2,14 +2,18 @@
 
 from pathlib import Path
 
+from actfuse_training.config import NO_LABELS
 from actfuse_training.data import cache, cifar, medmnist, tiny_imagenet
 from actfuse_training.data.dataset import DataError, Dataset, ReadOptions
 from actfuse_training.data.digits import digits
-from actfuse_training.data.folders import image_folder
+from actfuse_training.data.files import Scanner
+from actfuse_training.data.layout import wrappers
+from actfuse_training.data.own_images import own_images
 from actfuse_training.data.source import Source, note
+from actfuse_training.data.table_labels import TABLE_SUFFIXES
 
 DATASET_NAMES = ("digits", *cifar.READERS, tiny_imagenet.NAME, *medmnist.SETS)
-IMG_SIZES = range(8, 129, 4)
+IMG_SIZES = range(8, 257, 4)
 
 
 def load_dataset(
@@ -17,8 +21,8 @@ def load_dataset(
 ) -> Dataset:
     """One of `DATASET_NAMES`, an image folder or a `.npz` file, decoded or from the cache.
 
-    `img_size` defaults to 8 for digits, and otherwise to 32 or 64, whichever is nearer the images'
-    own. A string that is a known name is that set, so write `./cifar10` for a folder of that name.
+    `img_size` defaults to 8, 16, 32 or 64, whichever is nearest the images' own.
+    A string that is a known name is that set, so write `./cifar10` for a folder of that name.
     Any number of processes may load the same data at once. Raises `DataError` for unusable data.
     """
     if img_size is not None and img_size not in IMG_SIZES:
@@ -26,11 +30,12 @@ def load_dataset(
             f"the image size must be a multiple of {IMG_SIZES.step} "
             f"from {IMG_SIZES[0]} to {IMG_SIZES[-1]}, not {img_size}"
         )
+    options = options or ReadOptions()
     if isinstance(name_or_path, str) and name_or_path.lower() in DATASET_NAMES:
         if Path(name_or_path).exists():
             note(f"using the built-in {name_or_path}; write ./{name_or_path} for your folder")
-        return cache.load(_by_name(name_or_path.lower(), img_size))
-    return cache.load(_by_path(name_or_path, img_size, options or ReadOptions()))
+        return cache.load(_by_name(name_or_path.lower(), img_size, options))
+    return cache.load(_by_path(name_or_path, img_size, options))
 
 
 def data_location(name_or_path: str) -> str:
@@ -41,12 +46,26 @@ def data_location(name_or_path: str) -> str:
     return str(path) if path.exists() else name_or_path
 
 
-def _by_name(name: str, img_size: int | None) -> Source:
+def labels_location(labels: str | None) -> str | None:
+    if not labels or labels == NO_LABELS:
+        return labels
+    return str(Path(labels).expanduser().absolute())
+
+
+def _refuse_label_options(data: str | Path, options: ReadOptions) -> None:
+    if options.labels or options.label_column:
+        raise DataError(f"{data} has its own labels: --labels and --label-column are for folders")
+
+
+def _by_name(name: str, img_size: int | None, options: ReadOptions) -> Source:
+    _refuse_label_options(name, options)
     if name in cifar.READERS:
         return cifar.cifar(name, img_size)
     if name in medmnist.SETS:
         return medmnist.medmnist(name, img_size)
-    return digits(img_size) if name == "digits" else tiny_imagenet.tiny_imagenet(img_size)
+    if name == "digits":
+        return digits(img_size or options.smallest_size)
+    return tiny_imagenet.tiny_imagenet(img_size)
 
 
 def _by_path(given: str | Path, img_size: int | None, options: ReadOptions) -> Source:
@@ -62,11 +81,17 @@ def _by_path(given: str | Path, img_size: int | None, options: ReadOptions) -> S
     if not path.is_dir():
         # The name as given: a link into a content-addressed store resolves to a bare hash.
         path = Path(given).expanduser().absolute()
+        if path.suffix.lower() in TABLE_SUFFIXES:
+            raise DataError(f"give {path} as --labels, and the folder of its images as --data")
         if path.suffix.lower() != ".npz":
             raise DataError(f"{path} is neither a folder nor a .npz file; unpack an archive first")
-        return medmnist.npz_file(path, img_size)
-    if tiny_imagenet.is_tiny_imagenet(path):
-        return tiny_imagenet.tiny_imagenet_folder(path, img_size)
-    if found := cifar.find_cifar(path):
-        return cifar.cifar(found[0], img_size, root=found[1])
-    return image_folder(path, img_size, options)
+        _refuse_label_options(path, options)
+        return medmnist.npz_file(path, img_size, options.smallest_size)
+    scanner = Scanner()
+    folders = wrappers(str(path), scanner)
+    for folder in map(Path, folders) if not options.labels else ():
+        if tiny_imagenet.is_tiny_imagenet(folder):
+            return tiny_imagenet.tiny_imagenet_folder(folder, img_size)
+        if found := cifar.find_cifar(folder):
+            return cifar.cifar(found[0], img_size, root=found[1])
+    return own_images(folders, scanner, img_size, options)

@@ -15,13 +15,13 @@ import numpy as np
 
 from actfuse_training.data.dataset import DataError
 from actfuse_training.data.decode import resize_arrays
+from actfuse_training.data.defaults import default_size, default_style
 from actfuse_training.data.download import Download
 from actfuse_training.data.source import (
     Chunks,
     Contents,
     Part,
     Source,
-    default_size,
     digest,
     file_state,
 )
@@ -54,16 +54,19 @@ def medmnist(name: str, img_size: int | None) -> Source:
     )
 
 
-def npz_file(path: Path, img_size: int | None) -> Source:
+def npz_file(path: Path, img_size: int | None, smallest_size: int) -> Source:
     name = path.stem.lower().partition("_")[0]  # bloodmnist_64.npz is BloodMNIST
     signature = digest([file_state(path)])
-    size = img_size or default_size(min(_image_shape(path, "train")[1:3]))
+    shape = _image_shape(path, "train")
+    side, grey = min(shape[1:3]), shape[3:] != (3,)
+    size = img_size or default_size(side, smallest_size)
+    is_medmnist = name in SETS or name.startswith("organ")
     return Source(
         name=path.stem,
         origin=str(path),
         signature=signature,
         img_size=size,
-        style=_style(name),
+        style=_style(name) if is_medmnist else default_style(side, grey=grey),
         read=lambda scratch: _read(path, name, size),
     )
 

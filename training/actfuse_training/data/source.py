@@ -44,7 +44,7 @@ class Part(NamedTuple):
 
 class Contents(NamedTuple):
     classes: list[str]
-    parts: dict[str, Part]  # train, test and perhaps val
+    parts: dict[str, Part]  # train, and perhaps test and val
     bit_depth: BitDepth | None = None
 
 
@@ -75,11 +75,6 @@ def file_state(path: str | Path) -> str:
     except OSError as error:
         return f"{path} {error.strerror}"  # reading it will report that
     return f"{path} {state.st_size} {state.st_mtime_ns} {state.st_ctime_ns}"
-
-
-def default_size(side: float) -> int:
-    """The nearer of the two sizes that suit every architecture."""
-    return 32 if side <= 48 else 64
 
 
 def note(message: str) -> None:

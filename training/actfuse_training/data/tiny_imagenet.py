@@ -1,12 +1,14 @@
 """Tiny-ImageNet (Stanford CS231n). Its `test/` has no labels, so `val/` is the test split."""
 
+import dataclasses
 import os
 import shutil
 from pathlib import Path
 
 from actfuse_training.data.dataset import DataError, ReadOptions
 from actfuse_training.data.download import Download
-from actfuse_training.data.files import Listing, Scanner, decode_listing, listing_source
+from actfuse_training.data.files import Scanner
+from actfuse_training.data.listing import Listing, decode_listing, listing_source
 from actfuse_training.data.source import Contents, Source
 
 NAME = "tiny-imagenet"
@@ -34,7 +36,8 @@ def is_tiny_imagenet(root: Path) -> bool:
 
 
 def tiny_imagenet_folder(root: Path, img_size: int | None) -> Source:
-    return listing_source(root, _list(root), img_size, "imagenet", ReadOptions())
+    source = listing_source(root, _list(root), img_size, ReadOptions(smallest_size=32))
+    return dataclasses.replace(source, style="imagenet")
 
 
 def _rows(path: Path) -> list[list[str]]:

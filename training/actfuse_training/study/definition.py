@@ -1,7 +1,6 @@
 """Turning the options of one `actfuse study` command into a new or extended study."""
 
 import dataclasses
-import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,21 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from actfuse.activations import get_activation
-from actfuse_models import create_model
-from actfuse_training.augment import get_style
+from actfuse_models import ARCHITECTURES, create_model
 from actfuse_training.config import DATA_ACCESS, DEFAULT_AXES, EXECUTION, RunConfig, option
 from actfuse_training.data import Dataset
+from actfuse_training.data.source import note
+from actfuse_training.data.validation import with_validation
 from actfuse_training.devices import choose_device
-from actfuse_training.resolve import dataset_for, resolve
+from actfuse_training.resolve import dataset_for, model_spec, resolve, style_for
 from actfuse_training.run_folder import Record
-from actfuse_training.study.grid import Axes, Cell, Study, choose_baseline
+from actfuse_training.study.grid import SHARED, Axes, Cell, Study, choose_baseline
 
 MAX_RUNS = 10_000
-_SHARED = [
-    field.name
-    for field in dataclasses.fields(RunConfig)
-    if field.name not in (*DEFAULT_AXES, *EXECUTION, "phase", "pretrained", "allow_act_change")
-]
+VAL_FRACTION = 0.1  # for a study that compares settings on data without a validation split
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +36,7 @@ def _checked(axes: Axes) -> Axes:
     """Validated, without repeats, and with each activation under its canonical name."""
     for name, levels in axes.items():
         for level in levels if name != "dino" else ():
-            RunConfig(**{name: level})
+            RunConfig(**{name: level} if name in DEFAULT_AXES else {"overrides": {name: level}})
     named = {"act": [get_activation(act).name for act in axes["act"]]} if "act" in axes else {}
     return {name: list(dict.fromkeys(levels)) for name, levels in (axes | named).items()}
 
@@ -70,6 +66,27 @@ def _recipes(config: RunConfig) -> list[Record]:
     return json.loads(json.dumps(recipes))  # tuples become lists, as in study.json
 
 
+def _has_same_recipes(saved: Study, config: RunConfig) -> bool:
+    """A stored recipe lacks the fields that were constants in its day."""
+    recipes = _recipes(config)
+    pairs = zip(saved.recipes, recipes, strict=False)
+    return len(saved.recipes) == len(recipes) and all(new | old == new for old, new in pairs)
+
+
+def _check_runs(study: Study, asked: Axes) -> None:
+    """Raises what any run of the grid would raise when it starts."""
+    cells = study.cells({name: study.axes[name][:1] for name in ("act", "seed")})
+    for key in asked.keys() - DEFAULT_AXES.keys():
+        if not any(key in cell.condition.levels for cell in cells):
+            raise ValueError(f"--set {key} has no effect on any run of this study")
+    runs = [run for cell in cells for run in study.runs(cell)]
+    for spec in dict.fromkeys(model_spec(run.config.replace(act="gelu")) for run in runs):
+        create_model(**vars(spec))
+    for run in runs:
+        style_for(run.config)
+        study.plan(run)
+
+
 def _pretraining(config: RunConfig, given: Mapping[str, Any]) -> Record:
     """DINO's settings. Its length defaults to the one that fine-tuning was given."""
     if not 0 < given.get("lr", 1) < math.inf:
@@ -87,7 +104,11 @@ def define(request: Request, saved: Study | None) -> tuple[Study, list[Cell], Da
     axes = DEFAULT_AXES | asked
     if saved:
         _refuse(list(_changes(saved, request)))
-        axes = {n: list(dict.fromkeys(old + asked.get(n, []))) for n, old in saved.axes.items()}
+        # The earlier runs had the preset's value of a key that is new.
+        axes = {
+            name: list(dict.fromkeys(saved.axes.get(name, [None]) + asked.get(name, [])))
+            for name in saved.axes | asked
+        }
     size = math.prod(map(len, axes.values()))
     if not 1 <= size <= MAX_RUNS:
         raise ValueError(f"the grid has {size:,} runs, but must have from 1 to {MAX_RUNS:,}")
@@ -99,6 +120,11 @@ def define(request: Request, saved: Study | None) -> tuple[Study, list[Cell], Da
     device = choose_device(config.device)
     device_type = device.type
     dataset = dataset_for(config)
+    tunes = any(len(axes[name]) > 1 for name in ("lr", *axes.keys() - DEFAULT_AXES.keys()))
+    if tunes and not saved and dataset.val is None and "val_fraction" not in request.settings:
+        config = config.replace(val_fraction=VAL_FRACTION)
+        dataset = with_validation(dataset, VAL_FRACTION)
+        note(f"holding out {VAL_FRACTION:.0%} of the training images, to choose settings on them")
     resolved = resolve(config, dataset, device)
     axes["lr"] = [lr or resolved.lr for lr in axes["lr"]]
     if saved:
@@ -108,19 +134,17 @@ def define(request: Request, saved: Study | None) -> tuple[Study, list[Cell], Da
             ),
             f"they ran on {saved.device_type}, which draws other random numbers than "
             f"{device_type}": saved.device_type != device_type,
-            f"the {config.preset} preset has changed": saved.recipes != _recipes(config),
+            f"the {config.preset} preset has changed": not _has_same_recipes(saved, config),
         }
         _refuse([change for change, found in checks.items() if found])
 
-    default_depths = {}
-    for arch, depth in itertools.product(axes["arch"], axes["depth"]):
-        model = create_model(
-            arch, preset=config.preset_name, img_size=dataset.img_size, depth=depth
-        )
-        if depth is None:
-            default_depths[arch] = model.spec.depth
+    default_depths = {
+        arch: ARCHITECTURES[arch].sizes[config.preset_name].depth
+        for arch in axes["arch"]
+        if None in axes["depth"]
+    }
     study = Study(
-        settings={name: getattr(resolved, name) for name in _SHARED},
+        settings={name: getattr(resolved, name) for name in SHARED},
         pretraining=_pretraining(
             config, (saved.pretraining if saved else {}) | request.pretraining
         ),
@@ -137,8 +161,5 @@ def define(request: Request, saved: Study | None) -> tuple[Study, list[Cell], Da
         device_type=device_type,
         recipes=_recipes(config),
     )
-    cells = study.cells(asked)
-    get_style(study.settings["augment"], light=False)
-    for run in study.runs(cells[-1]):
-        study.plan(run)
-    return study, cells, dataset
+    _check_runs(study, asked)
+    return study, study.cells(asked), dataset

@@ -26,7 +26,7 @@ _COLOURS = (
 )  # Okabe-Ito
 _DASHES = ("-", "--", ":", "-.")
 _LABEL_LENGTH = 26
-_DISPLAY_NAMES = {
+DISPLAY_NAMES = {
     name.lower(): name for name in ("GELU", "SiLU", "ReLU", "Mish", "ELU", "SELU", "PReLU")
 }
 _CHARACTERS_PER_INCH = 15.5  # of a legend, in which a line counts as six
@@ -76,7 +76,7 @@ class Palette:
     def label(self, act: str) -> str:
         """A long formula is cut, and numbered by its place among the activations."""
         if len(act) <= _LABEL_LENGTH:
-            return _DISPLAY_NAMES.get(act, act)
+            return DISPLAY_NAMES.get(act, act)
         return f"{act[: _LABEL_LENGTH - 5]}… [{self.acts.index(act) + 1}]"
 
     def legend(self, figure: Figure) -> None:

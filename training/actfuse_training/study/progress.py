@@ -8,17 +8,20 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from actfuse_training.overrides import MODEL_KEYS
 from actfuse_training.run_folder import Record
 from actfuse_training.study.grid import RUNS, Run
 
 _DINO_STEP = 3  # a DINO step's cost in fine-tuning steps, assumed until one is timed
 _LOG_SECONDS = 30
 
-Kind = tuple[str, str, int | None]  # runs whose steps take about the same time
+Kind = tuple[str, str, int | None, str]  # runs whose steps take about the same time
 
 
 def _kind(run: Run) -> Kind:
-    return run.config.phase, run.config.arch, run.config.depth
+    config = run.config
+    sizes = [pair for pair in config.overrides.items() if pair[0] in MODEL_KEYS]
+    return config.phase, config.arch, config.depth, str(sizes)
 
 
 def _relative_cost(kind: Kind) -> float:

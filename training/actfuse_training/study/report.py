@@ -2,8 +2,7 @@
 
 import base64
 import io
-import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -12,14 +11,13 @@ import jinja2
 from matplotlib.figure import Figure
 
 from actfuse_models import storage
-from actfuse_training.config import RunConfig, option
-from actfuse_training.study import figures, tables
+from actfuse_training.overrides import as_text
+from actfuse_training.study import best, figures, method, paper, tables
 from actfuse_training.study.drawing import Palette, draw_functions, styled
-from actfuse_training.study.grid import CSV, FIGURES, PAGE, Condition, Study
-from actfuse_training.study.results import EndedRun, Results, as_csv, level_name
+from actfuse_training.study.grid import CSV, FIGURES, LATEX, PAGE, Condition
+from actfuse_training.study.results import EndedRun, Entrants, Results, as_csv
 from actfuse_training.study.tables import Table
 
-_LINE_LENGTH = 96
 _MARKS = "Bars are 95% t intervals and ticks are single seeds."
 _VERDICTS = (
     f"{_MARKS} A filled marker differs from zero after Holm's correction; "
@@ -53,7 +51,6 @@ class _Sections:
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator")))
         figure.set_layout_engine("none")  # laying out takes longer than drawing
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-        (self.path / FIGURES).mkdir(exist_ok=True)
         for kind, content in (("svg", svg), ("pdf", pdf)):
             storage.save_bytes(self.path / FIGURES / f"{name}.{kind}", content.getvalue())
         encoded = base64.b64encode(svg.getvalue()).decode()
@@ -61,6 +58,8 @@ class _Sections:
 
     def accuracy(self) -> Iterator[Table | Picture | None]:
         results = self.results
+        yield paper.table(results)
+        yield best.ranking(results)
         yield tables.ranking(results)
         yield tables.incidents(results)
         if self.trained:
@@ -77,7 +76,7 @@ class _Sections:
 
     def effects(self) -> Iterator[Table | Picture | None]:
         results = self.results
-        for axis in ("dino", *Condition._fields[:-1]):
+        for axis in dict.fromkeys(["dino", *results.levels]):
             table = tables.effect(results, axis)
             yield table
             blocks = {
@@ -151,6 +150,11 @@ class _Sections:
             words = [condition.arch, condition.depth, condition.init, condition.input_scale]
             words += [condition.loss, "dino" if condition.dino else "scratch"]
             words += [f"lr{condition.lr}"] if len(self.results.levels["lr"]) > 1 else []
+            words += [
+                f"{key}={as_text(v)}"
+                for key, v in condition.overrides
+                if key in self.results.study.tuned
+            ]
             name = "_".join(map(str, words))
             caption = f"Saturation by layer and epoch, as means over seeds: {title}."
             yield self.picture(f"saturation_{name}", figure, caption)
@@ -179,119 +183,35 @@ def tally(results: Results) -> str:
     return f"Fine-tuning runs: {', '.join(counts)}."
 
 
-def _summary(results: Results, condition: Condition) -> str:
-    ranked = results.ranking(condition)
-    best, mean = next((act, e.mean) for act, e in ranked.items())
+def _findings(results: Results) -> dict[str, str]:
+    if chosen := best.choices(results):
+        return {
+            f"{best.group_name(results, group)}, at the best settings": _summary(
+                results, best.entrants(by_act)
+            )
+            for group, by_act in chosen.items()
+        }
+    return {results.name(c): _summary(results, c) for c in results.conditions}
+
+
+def _summary(results: Results, entrants: Entrants) -> str:
+    ranked = results.ranking(entrants)
+    first, mean = next((act, e.mean) for act, e in ranked.items())
     if mean is None:
         return "every run diverged."
     groups: dict[str, list[str]] = {}
-    for act, e in results.against_baseline(condition).items():
+    for act, e in results.against_baseline(entrants).items():
         groups.setdefault(e.verdict(), []).append(act)
     verdicts = "; ".join(f"{verdict} for {', '.join(acts)}" for verdict, acts in groups.items())
     against = f" Against {results.baseline}: {verdicts}." if verdicts else ""
-    return f"{best} ranks first, at {mean:.2f}%.{against}"
-
-
-def command(study: Study) -> str:
-    """The command that repeats this study, with the data in the working directory."""
-    data = Path(study.settings["data"])
-    settings = study.settings | {"data": f"./{data.name}" if data.is_absolute() else str(data)}
-    del settings["data_version"]  # it has no option
-    pairs = [(name, value) for name, value in settings.items() if value != getattr(RunConfig, name)]
-    if True in study.axes["dino"]:
-        pairs += [(f"pretrain_{name}", value) for name, value in study.pretraining.items()]
-    for name, levels in study.axes.items():
-        if name not in ("seed", "dino") and (name == "act" or levels != [getattr(RunConfig, name)]):
-            pairs += [(name, level) for level in levels if None not in levels]
-    seeds = study.axes["seed"]
-    if seeds == list(range(seeds[0], seeds[0] + len(seeds))):
-        pairs += [("seed", seeds[0] or None), ("seeds", len(seeds))]
-    else:
-        pairs += [("seed", seed) for seed in seeds]
-    pairs += [
-        ("no_dino" if d else "no_scratch", True) for d in {False, True} - {*study.axes["dino"]}
-    ]
-    commands = [[*pairs, ("baseline", study.baseline)]]
-    # No value of --depth means "the preset's", so depths beside that one take a second command.
-    if None in study.axes["depth"] and any(study.axes["depth"]):
-        out = ("out", "runs/again")
-        commands = [[*commands[0], out], [out, *(("depth", d) for d in study.axes["depth"])]]
-    return "\n".join(map(_command_line, commands))
-
-
-def _command_line(pairs: Iterable[tuple[str, object]]) -> str:
-    lines = ["actfuse study"]
-    for name, value in pairs:
-        if value is not None:
-            words = option(name) + ("" if value is True else f" {shlex.quote(str(value))}")
-            if len(lines[-1]) + len(words) > _LINE_LENGTH:
-                lines.append(" ")
-            lines[-1] += f" {words}"
-    return " \\\n".join(lines)
-
-
-def _distinct(values: Iterable[object]) -> str:
-    return "; ".join(dict.fromkeys(str(value) for value in values if value is not None))
-
-
-def _facts(results: Results) -> dict[str, str]:
-    study, data, settings = results.study, results.study.data, results.study.settings
-    ran = [phase.result for o in results.outcomes for phase in (o.dino, o.tuning) if phase]
-    rates = {"pretrain": [study.pretraining["lr"]], "finetune": study.axes["lr"]}
-    # Any one run of a phase will do: lengths do not vary over the grid.
-    runs = {run.config.phase: run for cell in study.cells() for run in study.runs(cell)}
-    lengths = {
-        name: f"{plan.steps:,} steps ({plan.steps / plan.steps_per_epoch:.3g} epochs) of "
-        f"{plan.batch_size} images, peak learning rate "
-        + " or ".join(f"{lr:g}" for lr in rates[phase])
-        for name, phase in (("DINO", "pretrain"), ("Fine-tuning", "finetune"))
-        if phase in runs
-        for plan in [study.plan(runs[phase])]
-    }
-    sizes = {
-        o.cell.condition[:2]: o.tuning.result["parameters"]
-        for o in results.outcomes[::-1]
-        if o.tuning
-    }
-    tested = f", {results.test_images:,} test images" if results.test_images else ""
-    epoch = "the best on the validation split" if data["has_validation"] else "the last"
-    return {
-        "Data": f"{data['name']}: {data['classes']} classes, {data['train_images']:,} training "
-        f"images{tested}, {settings['img_size']} px, {settings['augment']} augmentation",
-        "Data fingerprint": data["fingerprint"][:16],
-        "Models": f"{settings['preset']} preset: "
-        + "; ".join(
-            f"{level_name('arch', arch)} of depth {depth} ({count:,} parameters)"
-            for (arch, depth), count in sorted(sizes.items())
-        ),
-        **lengths,
-        "Epoch reported": epoch,
-        "Seeds": ", ".join(map(str, study.axes["seed"])),
-        "Backend": _distinct(
-            ", ".join(
-                [r["backend"], r["precision"], *(k for k in ("compiled", "captured") if r[k])]
-            )
-            for r in ran
-        ),
-        "Hardware": _distinct([*(r["device"] for r in ran), *(r.get("host") for r in ran)]),
-        "Software": _distinct(", ".join(map(" ".join, r["versions"].items())) for r in ran),
-    }
-
-
-def environment_warnings(results: Results) -> list[str]:
-    """Differences between the runs' hardware and software, which no setting records."""
-    ran = [phase.result for o in results.outcomes for phase in (o.dino, o.tuning) if phase]
-    kinds = {"backend": "backends", "device": "devices", "versions": "library versions"}
-    return [
-        f"The runs were made with different {name}, which may be part of their differences."
-        for key, name in kinds.items()
-        if len({str(result[key]) for result in ran}) > 1
-    ]
+    return f"{first} ranks first, at {mean:.2f}%.{against}"
 
 
 def write_report(path: Path, baseline: str | None = None) -> Results:
     results = Results(path, baseline)
     storage.save_bytes(path / CSV, as_csv(results).encode())
+    (path / FIGURES).mkdir(exist_ok=True)
+    storage.save_bytes(path / LATEX, paper.as_latex(paper.table(results)).encode(errors="replace"))
     with styled():
         sections = _Sections(results, path).sections()
     environment = jinja2.Environment(
@@ -301,11 +221,11 @@ def write_report(path: Path, baseline: str | None = None) -> Results:
     page = environment.from_string(template).render(
         data=results.study.data["name"],
         tally=tally(results),
-        warnings=environment_warnings(results),
-        findings={results.name(c): _summary(results, c) for c in results.conditions},
+        warnings=method.environment_warnings(results) + best.caveats(results),
+        findings=_findings(results),
         sections=sections,
-        facts=_facts(results),
-        command=command(results.study),
+        facts=method.facts(results),
+        command=method.command(results.study),
     )
     storage.save_bytes(path / PAGE, page.encode(errors="replace"))
     return results

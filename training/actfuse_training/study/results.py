@@ -3,7 +3,7 @@
 import csv
 import functools
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from actfuse_models import ARCHITECTURES
+from actfuse_training.overrides import MODEL_KEYS, as_text
 from actfuse_training.run_folder import Record, read_metrics
 from actfuse_training.study.functions import properties
 from actfuse_training.study.grid import (
     Cell,
     Condition,
+    Point,
     Run,
     Study,
     activation_problem,
@@ -37,7 +39,11 @@ _WORDING = {
 def level_name(axis: str, level: Any) -> str:
     if axis == "dino":
         return "after DINO" if level else "from scratch"
-    return ARCHITECTURES[level].title if axis == "arch" else _WORDING[axis].format(level)
+    if axis == "arch":
+        return ARCHITECTURES[level].title
+    if level is None:
+        return f"default {axis}"
+    return _WORDING[axis].format(level) if axis in _WORDING else f"{axis} {as_text(level)}"
 
 
 @dataclass(frozen=True)
@@ -89,10 +95,20 @@ class Outcome:
 
 
 Measure = Callable[[EndedRun], float]
+Entrants = Condition | Mapping[str, Condition]  # one for all activations, or one for each
 
 
 def accuracy(phase: EndedRun) -> float:
     return phase.result["test_accuracy"]
+
+
+def place(e: Estimate) -> tuple[float, float]:
+    """Sorts accuracies: fewest diverged seeds first, and then the highest mean."""
+    return e.diverged / (e.diverged + len(e.values)), -(e.mean or 0)
+
+
+def changed_axes(a: Condition, b: Condition) -> list[str]:
+    return [axis for axis, level in a.levels.items() if b.levels.get(axis, level) != level]
 
 
 class Results:
@@ -108,11 +124,14 @@ class Results:
             raise ValueError(f"no run of the study in {path} has ended yet")
         with_runs = {act for _, act in self._groups}
         self.acts: list[str] = [act for act in study.axes["act"] if act in with_runs]
-        planned = list(dict.fromkeys(outcome.cell.condition for outcome in self.outcomes))
+        self._points: dict[Condition, list[Point]] = {}
+        for point in study.points({"act": [None], "seed": [None]}):
+            self._points.setdefault(study.condition(point), []).append(point)
+        planned = list(self._points)
         self.conditions = [c for c in planned if any((c, a) in self._groups for a in self.acts)]
         self.levels = {
-            axis: list(dict.fromkeys(getattr(condition, axis) for condition in planned))
-            for axis in Condition._fields
+            axis: list(dict.fromkeys(c.levels[axis] for c in planned if axis in c.levels))
+            for axis in ("arch", "depth", "init", "input_scale", "loss", "lr", *study.keys, "dino")
         }
         sizes = [o.tuning.result.get("test_images") for o in self.outcomes if o.tuning]
         self.test_images: int | None = next(filter(None, sizes), None)
@@ -121,9 +140,13 @@ class Results:
     def name(self, condition: Condition, *, without: Sequence[str] = ()) -> str:
         """Names it by the axes on which the study's conditions differ, or else by its model."""
         varied = [axis for axis, levels in self.levels.items() if len(levels) > 1]
-        axes = [axis for axis in varied if axis not in without]
+        axes = [axis for axis in varied if axis not in without and axis in condition.levels]
         axes = axes or [axis for axis in ("arch", "depth") if axis not in without]
-        return ", ".join(level_name(axis, getattr(condition, axis)) for axis in axes)
+        return ", ".join(level_name(axis, condition.levels[axis]) for axis in axes)
+
+    def model_name(self, condition: Condition) -> str:
+        axes = [axis for axis in condition.levels if axis in ("arch", "depth", *MODEL_KEYS)]
+        return ", ".join(level_name(axis, condition.levels[axis]) for axis in axes)
 
     def ended(self, condition: Condition, act: str) -> list[Outcome]:
         return self._groups.get((condition, act), [])
@@ -136,36 +159,35 @@ class Results:
         values = {seed: measure(phase) for seed, phase in self.completed(condition, act).items()}
         return {o.cell.seed: values.get(o.cell.seed) for o in self.ended(condition, act)}
 
-    def ranking(self, condition: Condition) -> dict[str, Estimate]:
+    def _each(self, entrants: Entrants) -> Mapping[str, Condition]:
+        if isinstance(entrants, Condition):
+            return {act: entrants for act in self.acts if self.ended(entrants, act)}
+        return entrants
+
+    def ranking(self, entrants: Entrants) -> dict[str, Estimate]:
         """Best first: by the fraction of seeds that diverged, and then by accuracy."""
         found = {
             act: estimate(self.by_seed(condition, act), self.resolution)
-            for act in self.acts
-            if self.ended(condition, act)
+            for act, condition in self._each(entrants).items()
         }
-
-        def place(act: str) -> tuple[float, float]:
-            e = found[act]
-            return e.diverged / (e.diverged + len(e.values)), -(e.mean or 0)
-
-        return {act: found[act] for act in sorted(found, key=place)}
+        return {act: found[act] for act in sorted(found, key=lambda act: place(found[act]))}
 
     def against_baseline(
-        self, condition: Condition, measure: Measure = accuracy
+        self, entrants: Entrants, measure: Measure = accuracy
     ) -> dict[str, Estimate]:
-        base = self.by_seed(condition, self.baseline, measure)
+        runs = {act: self.by_seed(c, act, measure) for act, c in self._each(entrants).items()}
         resolution = self.resolution if measure is accuracy else 0.0
         return holm(
             {
-                act: difference([self.by_seed(condition, act, measure)], [base], resolution)
-                for act in self.ranking(condition)
+                act: difference([runs[act]], [runs.get(self.baseline, {})], resolution)
+                for act in self.ranking(entrants)
                 if act != self.baseline
             }
         )
 
     def effects(self, axis: str) -> Iterator[tuple[Condition, Condition, dict[str, Estimate]]]:
         """Each condition against the one that differs only in having the first level of `axis`."""
-        first = False if axis == "dino" else self.levels[axis][0]
+        first = False if axis == "dino" else self.study.axes[axis][0]
         for condition in self.conditions:
             control = self._control(condition, axis, first)
             if control != condition and control in self.conditions:
@@ -180,15 +202,9 @@ class Results:
                 yield condition, control, holm(family)
 
     def _control(self, condition: Condition, axis: str, first: Any) -> Condition:
-        defaults = self.study.default_depths
-        if axis == "depth":  # the first may be the preset's, which varies with the architecture
-            first = self.study.axes["depth"][0] or defaults[condition.arch]
-        control = condition._replace(**{axis: first})
-        # Architectures at their own depths are a fair pair, though those depths differ.
-        at_own_depth = condition.depth == defaults.get(condition.arch)
-        if axis == "arch" and at_own_depth and control not in self.conditions:
-            return control._replace(depth=defaults[first])
-        return control
+        """It may differ in more: each architecture has its own default depth and sizes."""
+        controls = [self.study.condition({**p, axis: first}) for p in self._points[condition]]
+        return min(controls, key=lambda control: len(changed_axes(condition, control)))
 
     def pooled(
         self, these: list[tuple[Condition, str]], those: list[tuple[Condition, str]]
@@ -218,7 +234,7 @@ _SCORE_COLUMNS = ("test_accuracy", "test_balanced_accuracy", "test_auc", "test_l
 _COST_COLUMNS = ("steps", "images_per_second", "peak_memory_bytes", "backend", "device")
 
 
-def _row(outcome: Outcome) -> Record:
+def _row(outcome: Outcome, keys: list[str]) -> Record:
     condition, act, seed = outcome.cell
     tuning = outcome.tuning.result if outcome.tuning else {}
     dino = outcome.dino.result if outcome.dino else {}
@@ -227,7 +243,11 @@ def _row(outcome: Outcome) -> Record:
     return {
         # A spreadsheet would evaluate a leading minus sign. --act accepts this prefix.
         "act": act if act[0].isalnum() else f"f(x) = {act}",
-        **{axis: level for axis, level in condition._asdict().items() if axis != "lr"},
+        **{
+            axis: level
+            for axis, level in condition._asdict().items()
+            if axis not in ("lr", "overrides")
+        },
         "seed": seed,
         "status": outcome.status,
         **{key: tuning.get(key) for key in _SCORE_COLUMNS},
@@ -245,12 +265,14 @@ def _row(outcome: Outcome) -> Record:
         "folder": outcome.folder.as_posix(),
         "version": CSV_VERSION,
         "lr": condition.lr,  # new columns go last, so that no other moves
+        "val_accuracy": tuning.get("val_accuracy"),
+        **{key: condition.levels.get(key) for key in keys},
     }
 
 
 def as_csv(results: Results) -> str:
     """A row for every cell, finished or not."""
-    rows = [_row(outcome) for outcome in results.outcomes]
+    rows = [_row(outcome, results.study.keys) for outcome in results.outcomes]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
     writer.writeheader()

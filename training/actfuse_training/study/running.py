@@ -60,7 +60,7 @@ class _Relay(Monitor):
     def note(self, text: str) -> None:
         self._send(("note", self._run, text))
 
-    def data(self, dataset: Dataset) -> None:
+    def announce(self, text: str) -> None:
         """The study prints it once for all its runs."""
 
     def begin(self, label: str, done: int, total: int) -> None:
@@ -82,7 +82,9 @@ class _JobRunner:
     def __call__(self, job: Job, send: Send) -> None:
         if self._threads:
             torch.set_num_threads(self._threads)
-        self._dataset = self._dataset or dataset_for(job.runs[0].config)
+        # Both phases train on the labelled images.
+        config = job.runs[0].config.replace(phase="finetune", overrides={})
+        self._dataset = self._dataset or dataset_for(config)
         dino_diverged = False
         for run in job.runs:
             result = None if dino_diverged else self._run(run, job.dino, send)

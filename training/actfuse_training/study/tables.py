@@ -8,12 +8,18 @@ import numpy as np
 
 from actfuse_training.study.functions import REACH, properties
 from actfuse_training.study.grid import Condition
-from actfuse_training.study.results import EndedRun, Results, accuracy, level_name
+from actfuse_training.study.results import EndedRun, Results, accuracy, changed_axes, level_name
 from actfuse_training.study.statistics import Estimate, holm
 
 ABSENT = "\N{EN DASH}"
 Row = list[str]
 Section = tuple[str, list[Row]]  # under a heading
+
+
+class Bold(str):
+    """A cell that stands out."""
+
+    bold = True
 
 
 @dataclass(frozen=True)
@@ -25,27 +31,27 @@ class Table:
     sections: list[Section]
 
 
-def _number(value: float | None, form: str) -> str:
+def number(value: float | None, form: str) -> str:
     return ABSENT if value is None else format(value, form).replace("-", "\N{MINUS SIGN}")
 
 
-def _interval(e: Estimate, form: str = ".2f") -> str:
+def interval(e: Estimate, form: str = ".2f") -> str:
     margin = "" if e.margin is None else f" ± {e.margin:{form.lstrip('+')}}"
-    return _number(e.mean, form) + margin
+    return number(e.mean, form) + margin
 
 
-def _test(e: Estimate, *words: str) -> Row:
-    p = "<0.001" if e.p is not None and e.p < 0.001 else _number(e.p, ".3f")
-    return [_interval(e, "+.2f"), p, e.verdict(*words)]
+def test_cells(e: Estimate, *words: str) -> Row:
+    p = "<0.001" if e.p is not None and e.p < 0.001 else number(e.p, ".3f")
+    return [interval(e, "+.2f"), p, e.verdict(*words)]
 
 
-def _seeds(e: Estimate) -> str:
+def seed_count(e: Estimate) -> str:
     return f"{len(e.values)}" + (f" (+{e.diverged} diverged)" if e.diverged else "")
 
 
 def _mean(values: Iterable[float | None], form: str) -> str:
     known = [value for value in values if value is not None and np.isfinite(value)]
-    return _number(statistics.fmean(known) if known else None, form)
+    return number(statistics.fmean(known) if known else None, form)
 
 
 def _by_condition(results: Results, rows: Callable[[Condition], Iterable[Row]]) -> list[Section]:
@@ -56,8 +62,8 @@ def ranking(results: Results) -> Table:
     def rows(condition: Condition) -> Iterator[Row]:
         differences = results.against_baseline(condition)
         for act, e in results.ranking(condition).items():
-            test = _test(differences[act]) if act in differences else ["", "", "baseline"]
-            yield [act, _seeds(e), _interval(e), *test]
+            test = test_cells(differences[act]) if act in differences else ["", "", "baseline"]
+            yield [act, seed_count(e), interval(e), *test]
 
     return Table(
         "Ranking by test accuracy",
@@ -73,8 +79,8 @@ def ranking(results: Results) -> Table:
 def effect_name(results: Results, axis: str, condition: Condition, control: Condition) -> str:
     if axis == "dino":
         return results.name(condition, without=[axis])
-    changed = [a for a in Condition._fields if getattr(condition, a) != getattr(control, a)]
-    sides = (", ".join(level_name(a, getattr(c, a)) for a in changed) for c in (condition, control))
+    changed = changed_axes(condition, control)
+    sides = (", ".join(level_name(a, c.levels[a]) for a in changed) for c in (condition, control))
     rest = results.name(condition, without=changed)
     return " vs ".join(sides) + (f" ({rest})" if rest else "")
 
@@ -93,18 +99,19 @@ def effect(results: Results, axis: str) -> Table | None:
                 paired = [o for o in results.ended(condition, act) if o.cell.seed in seeds]
                 ran = [o.dino.result for o in paired if o.dino]
                 sides.insert(0, _mean((result.get("knn_accuracy") for result in ran), ".2f"))
-            rows.append([act, _seeds(e), *sides, *_test(e)])
+            rows.append([act, seed_count(e), *sides, *test_cells(e)])
         if axis == "dino" and len(family) > 1:
             e = results.pooled([(condition, a) for a in family], [(control, a) for a in family])
-            rows.append(["(mean of all)", _seeds(e), "", "", "", *_test(e)])
+            rows.append(["(mean of all)", seed_count(e), "", "", "", *test_cells(e)])
         sections.append((effect_name(results, axis, condition, control), rows))
     names = {
         "arch": "the architecture",
         "init": "the initial weights",
+        "input_scale": "input scale",
         "loss": "the loss",
         "lr": "the learning rate",
     }
-    title = f"Effect of {names.get(axis, axis.replace('_', ' '))}"
+    title = f"Effect of {names.get(axis, axis)}"
     note = "Points of test accuracy, paired by seed; p is Holm-adjusted over a block's activations."
     sides = ["control", "changed"]
     if axis == "dino":
@@ -135,7 +142,7 @@ def monotonicity(results: Results) -> Table | None:
         "a single weak one can decide it.",
         ["condition", "seeds", "difference", "p", "verdict"],
         "lrrrl",
-        [("", [[results.name(c), _seeds(e), *_test(e)] for c, e in family.items()])],
+        [("", [[results.name(c), seed_count(e), *test_cells(e)] for c, e in family.items()])],
     )
 
 
@@ -172,7 +179,7 @@ def convergence(results: Results) -> Table:
             for (measure, words), test in zip(measures, tests, strict=True):
                 row.append(_mean(map(measure, runs.values()), ".4f"))
                 e = test.get(act)
-                row += [_interval(e, "+.4f"), e.verdict(*words)] if e else ["", "baseline"]
+                row += [interval(e, "+.4f"), e.verdict(*words)] if e else ["", "baseline"]
             yield row
 
     versus = ["difference", "verdict"]
@@ -229,14 +236,14 @@ def _speed(phases: Sequence[EndedRun]) -> Row:
 def speed(results: Results) -> Table:
     with_dino = any(condition.dino for condition in results.conditions)
     sections = []
-    for arch, depth in dict.fromkeys(condition[:2] for condition in results.conditions):
+    for model in dict.fromkeys(map(results.model_name, results.conditions)):
         rows = []
-        alike = [c for c in results.conditions if c[:2] == (arch, depth)]
+        alike = [c for c in results.conditions if results.model_name(c) == model]
         for act in results.acts:
             ended = [outcome for c in alike for outcome in results.ended(c, act)]
             row = [act, *_speed([o.tuning for o in ended if o.tuning])]
             rows.append(row + (_speed([o.dino for o in ended if o.dino]) if with_dino else []))
-        sections.append((f"{level_name('arch', arch)}, {level_name('depth', depth)}", rows))
+        sections.append((model, rows))
     columns = ["activation", "images/s", "peak MiB"]
     columns += ["DINO images/s", "DINO peak MiB"] if with_dino else []
     return Table(
@@ -279,7 +286,7 @@ def functions(acts: Iterable[str], *, formulas: bool = True) -> Table:
             *([found.formula] if formulas else []),
             *("yes" if flag else "no" for flag in (found.monotonic, found.smooth, found.learnable)),
             "both" if left and right else "left" if left else "right" if right else "none",
-            f"{_number(least[1], '.3f')} at {_number(least[0], '.2f')}" if least else ABSENT,
+            f"{number(least[1], '.3f')} at {number(least[0], '.2f')}" if least else ABSENT,
         ]
 
     columns = ["activation", *(["formula"] if formulas else [])]
