@@ -25,7 +25,7 @@ def own_images(
             labels_asked = options.labels or options.label_column or options.class_level
             if labels_asked or not options.takes_unlabelled or not scanner.images(root):
                 raise
-            note(f"pretraining without labels or k-NN score. Fine-tuning would stop here: {error}")
+            note(f"pretraining without labels, so with no k-NN score. Why none were read: {error}")
     if listing is None:
         listing = Listing([], {}).with_unlabelled(_unlisted(root, scanner, {}))
         if not listing.splits["train"]:
@@ -33,7 +33,8 @@ def own_images(
     if skipped := [path for path in scanner.skipped if not path.lower().endswith(TABLE_SUFFIXES)]:
         note(f"skipped {len(skipped)} file(s) that are not images: {skipped[0]}")
     source = listing_source(Path(root), listing, img_size, options)
-    return dataclasses.replace(source, drops_copies=options.data_version > 1)
+    name = Path(folders[0]).name
+    return dataclasses.replace(source, name=name, drops_copies=options.data_version > 1)
 
 
 def _unlisted(root: str, scanner: Scanner, splits: dict[str, Classes]) -> list[str]:
