@@ -7,9 +7,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 
+from actfuse_training.cli import main
 from actfuse_training.run_folder import read_config
-from actfuse_training.study import best, method, paper, running, tables
+from actfuse_training.study import best, figures, method, paper, running, tables
 from actfuse_training.study.definition import Request, define
 from actfuse_training.study.grid import Study
 from actfuse_training.study.results import Results, as_csv
@@ -93,8 +95,30 @@ def test_the_best_setting_is_chosen_on_validation_images(scored):
     table = paper.table(results)
     assert table.sections == [("", [["GELU", "50.50 ± 6.35"], ["ReLU", "70.50 ± 6.35*"]])]
     assert [type(row[1]) for row in table.sections[0][1]] == [str, tables.Bold]
-    assert "own best learning rate on the validation images" in table.note
+    assert "best learning rate, chosen on validation images" in table.note
     assert as_csv(results).splitlines()[1].endswith(",0.001,60,True") and not best.caveats(results)
+
+
+def test_the_report_draws_each_activation_at_its_best_setting(
+    scored, tmp_path, monkeypatch, capsys
+):
+    def curves(blocks, *_):
+        drawn.append(blocks)
+        return Figure()
+
+    drawn = []
+    monkeypatch.setattr(figures, "curves", curves)
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+    scored(SCORES)
+    assert main(["report", str(tmp_path / "copy")]) == 0
+    assert "99.50" not in capsys.readouterr().out
+    (block,) = drawn[0].values()
+    assert {act: runs[0].result["test_accuracy"] for act, runs in block.items()} == {
+        "gelu": 50,
+        "relu": 70,
+    }
+    page = (tmp_path / "copy/report.html").read_text("utf-8")
+    assert "relu ranks first, at 70.50%" in page and "<strong>70.50 ± 6.35*</strong>" in page
 
 
 def test_a_setting_wins_neither_by_diverging_nor_by_missing_a_bad_seed(scored, tmp_path):

@@ -187,12 +187,8 @@ def report(
     from actfuse_training.study.report import tally, write_report
 
     results = write_report(path, baseline)
-    for table in (
-        tables.ranking(results),
-        tables.incidents(results),
-        best.ranking(results),
-        paper.table(results),
-    ):
+    ranking = best.ranking(results) or tables.ranking(results)
+    for table in (ranking, tables.incidents(results), paper.table(results)):
         if table:
             print_study_table(table)
     print("", tally(results), *environment_warnings(results), *best.caveats(results), sep="\n")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from actfuse_training import overrides
 
@@ -21,7 +22,7 @@ def print_table(title: str, columns: list[str], rows: Iterable[list[str]], align
     for column, side in zip(columns, align or "l".ljust(len(columns), "r"), strict=True):
         table.add_column(column, justify="right" if side == "r" else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*(Text(cell, "bold" if hasattr(cell, "bold") else "") for cell in row))
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(f"\n{title}\n", soft_wrap=True)
     console.print(table)

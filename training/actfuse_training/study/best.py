@@ -63,8 +63,9 @@ def entrants(chosen: dict[str, Choice]) -> dict[str, Condition]:
     return {act: choice.condition for act, choice in chosen.items()}
 
 
-def group_name(results: Results, group: Condition) -> str:
-    return results.name(group, without=["lr"])
+def tuned_names(results: Results) -> str:
+    *first, last = ("learning rate" if axis == "lr" else axis for axis in results.study.tuned)
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def ranking(results: Results) -> tables.Table | None:
@@ -87,17 +88,17 @@ def ranking(results: Results) -> tables.Table | None:
                 ),
             ]
 
-    sections = [(group_name(results, g), list(rows(c))) for g, c in choices(results).items()]
-    table = tables.Table(
+    if not (groups := choices(results)):
+        return None
+    return tables.Table(
         "Ranking at each activation's best setting",
-        f"Each activation has the {' and '.join(tuned)} with its highest mean accuracy on the "
+        f"Each activation has the {tuned_names(results)} with its highest mean accuracy on the "
         "validation images; test images play no part in that choice. Test accuracy is in percent, "
         f"and differences are from {results.baseline} at its own best setting.",
         ["activation", "setting", "val", "seeds", "test", "difference", "p", "verdict"],
         "llrrrrrl",
-        sections,
+        [(results.name(group, without=["lr"]), list(rows(c))) for group, c in groups.items()],
     )
-    return table if sections else None
 
 
 def caveats(results: Results) -> list[str]:

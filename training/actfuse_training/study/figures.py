@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from actfuse_training.study.drawing import GREY, Palette, panels
-from actfuse_training.study.grid import Condition
-from actfuse_training.study.results import EndedRun, Results
+from actfuse_training.study.results import EndedRun, Entrants, Results
 from actfuse_training.study.statistics import ALPHA, Estimate
 from actfuse_training.study.tables import smoothed
 
@@ -119,9 +118,9 @@ def curves(
     return figure
 
 
-def _probed(results: Results, condition: Condition, key: str) -> dict[str, np.ndarray]:
+def _probed(results: Results, entrants: Entrants, key: str) -> dict[str, np.ndarray]:
     """Each activation's (layers, epochs), as the mean over seeds."""
-    runs = {act: results.completed(condition, act).values() for act in results.acts}
+    runs = {act: results.completed(entrants, act).values() for act in results.acts}
     scale = 100 if key in ("flat", "dead") else 1
     return {
         act: scale * np.mean([phase.saturation(key) for phase in phases], axis=0).T
@@ -143,16 +142,22 @@ def colour_scales(results: Results) -> dict[str, Normalize]:
 
 
 def saturation_map(
-    results: Results, condition: Condition, palette: Palette, scales: Mapping[str, Normalize]
+    results: Results, entrants: Entrants, palette: Palette, scales: Mapping[str, Normalize]
 ) -> Figure:
     """A band for each activation, with its first layer on top."""
-    maps = {key: _probed(results, condition, key) for key in _PROBED}
+    maps = {key: _probed(results, entrants, key) for key in _PROBED}
     acts = list(maps["flat"])
-    layers, epochs = maps["flat"][acts[0]].shape
+    layers, epochs = np.max([values.shape for values in maps["flat"].values()], axis=0).tolist()
     band = min(0.6, max(0.3, 0.06 * layers))
     figure, axes = panels(len(maps), 0.7 + band * len(acts), columns=len(maps), sharey=True)
     for ax, (key, by_act) in zip(axes, maps.items(), strict=True):
-        values, scale = np.concatenate(list(by_act.values())), scales[key]
+        # At their best settings, activations can differ in the number of epochs.
+        gaps = [((0, 0), (0, epochs - m.shape[1])) for m in by_act.values()]
+        bands = [
+            np.pad(m, gap, constant_values=np.nan)
+            for m, gap in zip(by_act.values(), gaps, strict=True)
+        ]
+        values, scale = np.concatenate(bands), scales[key]
         image = ax.imshow(
             np.maximum(values, scale.vmin or 0),  # a logarithmic scale would leave a zero blank
             norm=scale,

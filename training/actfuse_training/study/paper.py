@@ -72,8 +72,9 @@ def _note(results: Results, sections: list[Section]) -> str:
     seeds = str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
     note = "One seed." if counts == [1] else f"Mean ± half the 95% t interval over {seeds} seeds."
     if best.can_choose(results):
-        names = ["learning rate" if axis == "lr" else axis for axis in results.study.tuned]
-        note += f" Each entry is at its own best {' and '.join(names)} on the validation images."
+        note += (
+            f" Each entry is at its best {best.tuned_names(results)}, chosen on validation images."
+        )
     cells = [cell for _, rows in sections for row in rows for cell in row[1:]]
     if any(isinstance(cell, Bold) for cell in cells):
         note += " Bold: ranks first."

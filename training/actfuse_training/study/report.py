@@ -18,6 +18,7 @@ from actfuse_training.study.grid import CSV, FIGURES, LATEX, PAGE, Condition
 from actfuse_training.study.results import EndedRun, Entrants, Results, as_csv
 from actfuse_training.study.tables import Table
 
+_MAX_EFFECT_PANELS = 18  # more would not fit a page; the table has them all
 _MARKS = "Bars are 95% t intervals and ticks are single seeds."
 _VERDICTS = (
     f"{_MARKS} A filled marker differs from zero after Holm's correction; "
@@ -39,12 +40,25 @@ class _Sections:
 
     def __init__(self, results: Results, path: Path) -> None:
         self.results, self.path, self.palette = results, path, Palette(results.acts)
-        self.named = {results.name(condition): condition for condition in results.conditions}
+        # The figures have a panel for each of these. A grid of settings would give hundreds.
+        self.shown: dict[Condition, Entrants] = {c: c for c in results.conditions}
+        self.suffix = ""
+        if chosen := best.choices(results):
+            self.shown = {group: best.entrants(by_act) for group, by_act in chosen.items()}
+            self.suffix = ", best settings"
+        self.named = {self.title(c): entrants for c, entrants in self.shown.items()}
         self.trained = {
-            name: condition
-            for name, condition in self.named.items()
-            if any(results.completed(condition, act) for act in results.acts)
+            condition: entrants
+            for condition, entrants in self.shown.items()
+            if any(results.completed(entrants, act) for act in results.acts)
         }
+
+    def title(self, condition: Condition, *without: str) -> str:
+        chosen_axes = ["lr"] if self.suffix else []
+        return self.results.name(condition, without=[*without, *chosen_axes]) + self.suffix
+
+    def findings(self) -> dict[str, str]:
+        return {title: _summary(self.results, entrants) for title, entrants in self.named.items()}
 
     def picture(self, name: str, figure: Figure, caption: str) -> Picture:
         svg, pdf = io.BytesIO(), io.BytesIO()
@@ -83,15 +97,16 @@ class _Sections:
                 tables.effect_name(results, axis, condition, control): family
                 for condition, control, family in results.effects(axis)
             }
-            if table and any(e.values for block in blocks.values() for e in block.values()):
+            has_values = any(e.values for block in blocks.values() for e in block.values())
+            if table and has_values and len(blocks) <= _MAX_EFFECT_PANELS:
                 label = f"{table.title} (points of test accuracy)"
                 figure = figures.intervals(blocks, self.palette, label, tested=True)
                 yield self.picture(f"effect_{axis}", figure, f"{table.title}. {_VERDICTS}")
 
     def _curves(self, name: str, curve: figures.Curve, label: str, caption: str) -> Picture:
         blocks = {
-            title: {act: [*self.results.completed(c, act).values()] for act in self.results.acts}
-            for title, c in self.trained.items()
+            self.title(c): {a: [*self.results.completed(e, a).values()] for a in self.results.acts}
+            for c, e in self.trained.items()
         }
         figure = figures.curves(blocks, self.palette, curve, label)
         return self.picture(name, figure, f"{caption} {_BANDS}")
@@ -100,11 +115,11 @@ class _Sections:
         """Paired runs share their batches, whose noise hides small gaps in the plain curves."""
         results = self.results
         blocks: dict[str, dict[str, list[EndedRun]]] = {}
-        for title, condition in self.trained.items():
-            baseline = results.completed(condition, results.baseline)
+        for condition, entrants in self.trained.items():
+            title, baseline = self.title(condition), results.completed(entrants, results.baseline)
             for act in results.acts:
-                for seed, phase in results.completed(condition, act).items():
-                    if seed in baseline:
+                for seed, phase in results.completed(entrants, act).items():
+                    if seed in baseline and len(phase.losses) == len(baseline[seed].losses):
                         gap = EndedRun({}, [{"step_losses": phase.losses - baseline[seed].losses}])
                         blocks.setdefault(title, {}).setdefault(act, []).append(gap)
         if all(len(block) < 2 for block in blocks.values()):
@@ -114,8 +129,8 @@ class _Sections:
         caption = f"The same, minus the loss of {results.baseline} on the same seed and batches."
         return self.picture("loss-differences", figure, f"{caption} {_BANDS}")
 
-    def _pretrained(self, condition: Condition, act: str) -> list[EndedRun]:
-        phases = [outcome.dino for outcome in self.results.ended(condition, act)]
+    def _pretrained(self, entrants: Entrants, act: str) -> list[EndedRun]:
+        phases = [outcome.dino for outcome in self.results.ended(entrants, act)]
         return [phase for phase in phases if phase and phase.result["status"] == "completed"]
 
     def training(self) -> Iterator[Table | Picture | None]:
@@ -128,10 +143,8 @@ class _Sections:
         yield self._curves("accuracy-curves", figures.accuracy_curve, "Test accuracy (%)", caption)
         yield tables.convergence(self.results)
         blocks = {
-            self.results.name(c, without=["dino"]): {
-                act: self._pretrained(c, act) for act in self.results.acts
-            }
-            for c in self.trained.values()
+            self.title(c, "dino"): {a: self._pretrained(entrants, a) for a in self.results.acts}
+            for c, entrants in self.trained.items()
             if c.dino
         }
         if blocks:
@@ -145,18 +158,16 @@ class _Sections:
         caption = "Pre-activations whose derivative is under 0.01 in size, as the mean over layers."
         yield self._curves("flat", figures.flat_curve, "Flat pre-activations (%)", caption)
         scales = figures.colour_scales(self.results)
-        for title, condition in self.trained.items():
-            figure = figures.saturation_map(self.results, condition, self.palette, scales)
+        for condition, entrants in self.trained.items():
+            figure = figures.saturation_map(self.results, entrants, self.palette, scales)
             words = [condition.arch, condition.depth, condition.init, condition.input_scale]
             words += [condition.loss, "dino" if condition.dino else "scratch"]
-            words += [f"lr{condition.lr}"] if len(self.results.levels["lr"]) > 1 else []
-            words += [
-                f"{key}={as_text(v)}"
-                for key, v in condition.overrides
-                if key in self.results.study.tuned
-            ]
+            varied = [] if self.suffix else self.results.study.tuned
+            words += [f"{k}{as_text(v)}" for k, v in condition.levels.items() if k in varied]
             name = "_".join(map(str, words))
-            caption = f"Saturation by layer and epoch, as means over seeds: {title}."
+            caption = (
+                f"Saturation by layer and epoch, as means over seeds: {self.title(condition)}."
+            )
             yield self.picture(f"saturation_{name}", figure, caption)
 
     def functions(self) -> Iterator[Table | Picture | None]:
@@ -183,17 +194,6 @@ def tally(results: Results) -> str:
     return f"Fine-tuning runs: {', '.join(counts)}."
 
 
-def _findings(results: Results) -> dict[str, str]:
-    if chosen := best.choices(results):
-        return {
-            f"{best.group_name(results, group)}, at the best settings": _summary(
-                results, best.entrants(by_act)
-            )
-            for group, by_act in chosen.items()
-        }
-    return {results.name(c): _summary(results, c) for c in results.conditions}
-
-
 def _summary(results: Results, entrants: Entrants) -> str:
     ranked = results.ranking(entrants)
     first, mean = next((act, e.mean) for act, e in ranked.items())
@@ -212,8 +212,9 @@ def write_report(path: Path, baseline: str | None = None) -> Results:
     storage.save_bytes(path / CSV, as_csv(results).encode())
     (path / FIGURES).mkdir(exist_ok=True)
     storage.save_bytes(path / LATEX, paper.as_latex(paper.table(results)).encode(errors="replace"))
+    page_parts = _Sections(results, path)
     with styled():
-        sections = _Sections(results, path).sections()
+        sections = page_parts.sections()
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -222,7 +223,7 @@ def write_report(path: Path, baseline: str | None = None) -> Results:
         data=results.study.data["name"],
         tally=tally(results),
         warnings=method.environment_warnings(results) + best.caveats(results),
-        findings=_findings(results),
+        findings=page_parts.findings(),
         sections=sections,
         facts=method.facts(results),
         command=method.command(results.study),

@@ -148,38 +148,35 @@ class Results:
         axes = [axis for axis in condition.levels if axis in ("arch", "depth", *MODEL_KEYS)]
         return ", ".join(level_name(axis, condition.levels[axis]) for axis in axes)
 
-    def ended(self, condition: Condition, act: str) -> list[Outcome]:
-        return self._groups.get((condition, act), [])
+    def ended(self, entrants: Entrants, act: str) -> list[Outcome]:
+        condition = entrants if isinstance(entrants, Condition) else entrants.get(act)
+        return self._groups.get((condition, act), []) if condition else []
 
-    def completed(self, condition: Condition, act: str) -> dict[int, EndedRun]:
-        ended = self.ended(condition, act)
+    def completed(self, entrants: Entrants, act: str) -> dict[int, EndedRun]:
+        ended = self.ended(entrants, act)
         return {o.cell.seed: o.tuning for o in ended if o.tuning and o.status == "completed"}
 
-    def by_seed(self, condition: Condition, act: str, measure: Measure = accuracy) -> BySeed:
-        values = {seed: measure(phase) for seed, phase in self.completed(condition, act).items()}
-        return {o.cell.seed: values.get(o.cell.seed) for o in self.ended(condition, act)}
-
-    def _each(self, entrants: Entrants) -> Mapping[str, Condition]:
-        if isinstance(entrants, Condition):
-            return {act: entrants for act in self.acts if self.ended(entrants, act)}
-        return entrants
+    def by_seed(self, entrants: Entrants, act: str, measure: Measure = accuracy) -> BySeed:
+        values = {seed: measure(phase) for seed, phase in self.completed(entrants, act).items()}
+        return {o.cell.seed: values.get(o.cell.seed) for o in self.ended(entrants, act)}
 
     def ranking(self, entrants: Entrants) -> dict[str, Estimate]:
         """Best first: by the fraction of seeds that diverged, and then by accuracy."""
         found = {
-            act: estimate(self.by_seed(condition, act), self.resolution)
-            for act, condition in self._each(entrants).items()
+            act: estimate(self.by_seed(entrants, act), self.resolution)
+            for act in self.acts
+            if self.ended(entrants, act)
         }
         return {act: found[act] for act in sorted(found, key=lambda act: place(found[act]))}
 
     def against_baseline(
         self, entrants: Entrants, measure: Measure = accuracy
     ) -> dict[str, Estimate]:
-        runs = {act: self.by_seed(c, act, measure) for act, c in self._each(entrants).items()}
+        base = self.by_seed(entrants, self.baseline, measure)
         resolution = self.resolution if measure is accuracy else 0.0
         return holm(
             {
-                act: difference([runs[act]], [runs.get(self.baseline, {})], resolution)
+                act: difference([self.by_seed(entrants, act, measure)], [base], resolution)
                 for act in self.ranking(entrants)
                 if act != self.baseline
             }
