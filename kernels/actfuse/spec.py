@@ -28,6 +28,7 @@ class Activation:
     params: dict[str, float]  # each learnable parameter's initial value
     # It has a flat piece, where PyTorch selects a gradient of zero even if dy is infinite.
     piecewise: bool = False
+    bf16_kernel: Any = None  # a cheaper `kernel`, which is accurate enough only for bf16
 
     @property
     def param_init(self) -> float | None:

@@ -9,6 +9,7 @@ from actfuse import reference
 from actfuse.accuracy import activation_errors
 from actfuse.dispatch.attention import attention_candidates, example_inputs
 from actfuse.dispatch.candidates import candidates
+from actfuse.dispatch.examples import example_spec
 from cases import DTYPES, assert_as_accurate, call_for, check, doubled, results
 from example_layers import (
     ATTENTION,
@@ -53,6 +54,13 @@ def test_the_simple_path_and_layer_scale(gpu):
 @pytest.mark.parametrize(("gpu", "name"), [(90, "odd"), (80, "gated rms")], indirect=["gpu"])
 def test_awkward_layers(gpu, name):
     check_layer((RAGGED | VARIANTS)[name], "whole")
+
+
+def test_a_layer_so_small_that_the_final_sums_branch_by_a_table(gpu, monkeypatch):
+    texts = []
+    monkeypatch.setattr(gpu, "edit_ptx", lambda text: texts.append(text) or text)
+    check_layer(example_spec("norm_mlp", "prelu", 24, 75, torch.float32, scaled=True), "whole")
+    assert any("brx.idx" in text for text in texts)
 
 
 @slow

@@ -107,7 +107,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 def test_every_op_and_path(op, path, text, gated, per_unit, device):
     """The sizes leave padding in every tile, where x / c15 is not finite."""
     options = {"act": text, "per_unit": per_unit} | ({"gated": True} if gated else {})
-    call = cases.make(op, device, lead=(5, 29), width=40, hidden=75, **options)
+    call = cases.make(op, device, lead=(5, 29), width=24, hidden=75, **options)
     cases.check(op, call, path)
     with actfuse.force_path(path):
         first, second = (cases.results(getattr(actfuse, op), call) for _ in range(2))

@@ -2,8 +2,6 @@ import pytest
 
 from actfuse.kernels import config, norm, partial_sums, residual
 
-pytest.register_assert_rewrite("cases")
-
 
 @pytest.fixture
 def gpu_tiles(monkeypatch):

@@ -68,7 +68,7 @@ def doubled_derivative(z, a, PRECISE: tl.constexpr):
     ids=["tanh", "doubled"],
 )
 def test_a_wrong_activation_fails_every_check(kernel, compare, monkeypatch, capsys):
-    wrong = dataclasses.replace(activations.get_activation("gelu"), kernel=kernel)
+    wrong = dataclasses.replace(activations.get_activation("gelu"), kernel=kernel, bf16_kernel=None)
     monkeypatch.setitem(activations.builtin.BUILT_IN, "gelu", wrong)
     assert compare("--arch", "cait") == 1
     verdict = capsys.readouterr().out.splitlines()[-1]

@@ -25,6 +25,7 @@ from actfuse.kernels.maths import (
     maximum,
     minimum,
     normal_tail,
+    normal_tail_for_bf16,
     reciprocal,
 )
 from actfuse.spec import Activation, Reference
@@ -35,12 +36,12 @@ BUILT_IN: dict[str, Activation] = {}
 
 
 def _activation(
-    reference: Reference, param_init: float | None = None, piecewise: bool = False
+    reference: Reference, param_init: float | None = None, **options: Any
 ) -> Callable[[Any], Any]:
     def register(function: Any) -> Any:
         name, kernel = function.__name__, device_function(function)
         params = {} if param_init is None else {"a": param_init}
-        BUILT_IN[name] = Activation(name, reference, kernel, params, piecewise)
+        BUILT_IN[name] = Activation(name, reference, kernel, params, **options)
         return kernel
 
     return register
@@ -126,13 +127,22 @@ def _gelu(z: Tensor, a: None) -> Tensor:
     return y
 
 
-@_activation(_gelu)
-def gelu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "ValueAndSlopes":
+@device_function
+def _gelu_from_tail(z: tl.tensor, tail: tl.tensor) -> "ValueAndSlopes":
     # z Phi(z), with derivative Phi(z) + z phi(z). The constant is log2 of 1 / sqrt(2 pi).
-    tail = normal_tail(tl.abs(z), PRECISE)
-    cdf = tl.where(z > 0, 1.0 - tail, tail)
+    cdf = tl.abs(tl.where(z > 0, 1.0, 0.0) - tail)
     density = tl.exp2(z * z * (LOG2E * -0.5) - 1.3257480647361595)
     return z * cdf, cdf + z * density, 0.0
+
+
+@device_function
+def _gelu_for_bf16(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "ValueAndSlopes":
+    return _gelu_from_tail(z, normal_tail_for_bf16(tl.abs(z)))
+
+
+@_activation(_gelu, bf16_kernel=_gelu_for_bf16)
+def gelu(z: tl.tensor, a: tl.tensor, PRECISE: tl.constexpr) -> "ValueAndSlopes":
+    return _gelu_from_tail(z, normal_tail(tl.abs(z), PRECISE))
 
 
 def _gelu_tanh(z: Tensor, a: None) -> Tensor:

@@ -34,13 +34,14 @@ def constants(kernel: Any, spec: Spec, config: TileConfig) -> dict[str, Any]:
 
 @functools.cache
 def _constants(function: Any, spec: Spec, config: TileConfig) -> dict[str, Any]:
+    cheaper = spec.act.bf16_kernel if spec.dtype == torch.bfloat16 else None
     known = {
         "WIDTH": spec.width,
         "HIDDEN": spec.hidden,
         "OUT_WIDTH": spec.out_width,
         "TILE": row_tile(spec.width),
         "OUT_TILE": row_tile(spec.out_width),
-        "ACT": spec.act.kernel,
+        "ACT": cheaper or spec.act.kernel,
         "PRECISE": spec.dtype == torch.float32,  # the activation must keep fp32's digits
         "PIECEWISE": spec.act.piecewise,
         "PARAMS": len(spec.act.params),

@@ -88,3 +88,9 @@ def normal_tail(t: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
         p = ((t * -3.87031843e-4 + 0.00655990783) * t - 0.0507699267) * t - 0.460799864
         p = (p * t - 1.1506031) * t - 1.00002791
     return tl.exp2(p)
+
+
+@device_function
+def normal_tail_for_bf16(t: tl.tensor) -> tl.tensor:
+    """The same with a cubic, which has the digits of bf16 but not those of fp16."""
+    return tl.exp2(((t * -0.0229016468 - 0.503346264) * t - 1.12868690) * t - 1.00235569)

@@ -67,7 +67,8 @@ def _sum_over_rows(
     product = zero_rows(BLOCK_N, COLS, TILE)
     hidden_sums, other_sums = zeros(BLOCK_N, 16), zero_rows(SUM_ROWS, COLS, TILE)
     # As a load that never happens, they stay in shared memory. From registers, wgmma must wait.
-    ones = tl.load(hidden_ptr + zeros(SUM_ROWS, BLOCK_M).to(tl.int32), rows < 0, 1.0)
+    offsets = zeros(SUM_ROWS, BLOCK_M).to(tl.int32)
+    ones = tl.load(hidden_ptr + offsets, offsets > rows, 1.0)
     first = split * BLOCK_M
     tl.assume(first < rows)  # or ptxas makes each wgmma wait for the one before
     for row in range(first, rows, splits * BLOCK_M):

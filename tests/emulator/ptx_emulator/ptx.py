@@ -20,6 +20,7 @@ _STATEMENT = re.compile(r"(?:@(!?)(\S+)\s+)?(\S+)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^,\s][^,]*")
 _PARAMETER = re.compile(r"\.param \.[a-z](\d+)[^,\n]*?(\w+),?\n")
 _TABLE = re.compile(r"^\.global .*\.b8 (\S+)\[(\d+)\] = \{(.*)\};", re.MULTILINE)
+_JUMP_TABLE = re.compile(r"(\S+):\s*\.branchtargets([^;]*);")
 _LOCAL = re.compile(r"\.local .*\.b8\s+\w+\[(\d+)\]")
 
 
@@ -47,6 +48,7 @@ class Kernel:
     tables: dict[str, bytes]  # constants in global memory, which libdevice's sine has
     instructions: list[Instruction] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
+    jump_tables: dict[str, list[str]] = field(default_factory=dict)  # lists of labels, for `brx`
 
 
 def parse(text: str) -> Kernel:
@@ -61,7 +63,10 @@ def parse(text: str) -> Kernel:
             for name, size, values in _TABLE.findall(text)
         },
     )
-    source_line = ""
+    kernel.jump_tables = {
+        name: labels.replace(",", " ").split() for name, labels in _JUMP_TABLE.findall(body)
+    }
+    body, source_line = _JUMP_TABLE.sub("", body), ""
     for line in re.split(r"\n\s*\.(?:file|section)", body)[0].splitlines():
         code, _, comment = line.partition("//")
         if code.lstrip().startswith(".loc\t"):

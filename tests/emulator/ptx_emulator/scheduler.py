@@ -35,7 +35,9 @@ def _is_barrier(instruction: Instruction) -> bool:
 
 def _is_control(instruction: Instruction) -> bool:
     opcode = instruction.opcode
-    return opcode in ("bra", "ret") or (opcode in ("bar", "barrier") and _is_barrier(instruction))
+    if opcode in ("bar", "barrier"):
+        return _is_barrier(instruction)
+    return opcode in ("bra", "brx", "ret")
 
 
 def check_instructions(kernel: Kernel) -> None:
@@ -90,8 +92,22 @@ def _run_batch(threads: Threads, counts: Counts) -> None:
         _add(ready, end + 1, active & ~taken)
         if stop.opcode == "bra":
             _add(ready, kernel.labels[str(stop.operands[0])], taken)
+        elif stop.opcode == "brx":
+            _jump_by_table(threads, stop, taken, ready)
         elif stop.opcode != "ret":
             _add(waiting, end + 1, taken)
+
+
+def _jump_by_table(
+    threads: Threads, jump: Instruction, taken: np.ndarray, ready: dict[int, np.ndarray]
+) -> None:
+    kernel, (index, table) = threads.launch.kernel, jump.operands
+    threads.select(None)
+    indices, labels = threads.read(index, "u32"), kernel.jump_tables[str(table)]
+    if (taken & (indices >= len(labels))).any():
+        raise KernelFault(f"{kernel.name}: index outside the jump table, at {jump.text}")
+    for number, label in enumerate(labels):
+        _add(ready, kernel.labels[label], taken & (indices == number))
 
 
 def _guarded(threads: Threads, active: np.ndarray, instruction: Instruction) -> np.ndarray:
