@@ -46,9 +46,11 @@ def _samples(
     BLOCK_B: tl.constexpr,
 ) -> "Pair":
     """The samples of a group from its `repeat`-th on, and which of them exist."""
+    exists = tl.full((1, 1), 1, tl.int1)
     if BLOCK_B > 1:
         repeat = repeat + tl.arange(0, BLOCK_B)[:, None, None]
-    return tl.cast(repeat, tl.int64) * groups + group, repeat < repeats
+        exists = repeat < repeats
+    return tl.cast(repeat, tl.int64) * groups + group, exists
 
 
 @device_function
