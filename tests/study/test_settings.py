@@ -159,12 +159,12 @@ def test_the_latex_table_has_the_same_cells_and_keeps_text_as_text(finished):
     assert table.columns == ["activation", "ViT, scratch", "ViT, DINO"]
     rows = [["GELU", "1.00 ± 0.50", tables.Bold("2.00*")], ["x^2 < a_b % \\", "diverged", "3.00"]]
     lines = paper.as_latex(dataclasses.replace(table, sections=[("", rows)])).splitlines()
-    assert r"on \textless{}b\textgreater{}few\&. Mean $\pm$ half the 95\% t" in lines[3]
-    assert lines[6:12] == [
+    assert r"on \textless{}b\textgreater{}few\&. Mean $\pm$ half the 95\% t" in lines[4]
+    assert lines[8:14] == [
         r" & \multicolumn{2}{c}{ViT} \\",
         r"\cmidrule(lr){2-3}",
         r"Activation & Scratch & DINO \\",
         r"\midrule",
-        r"GELU & 1.00{\scriptsize\,$\pm$0.50} & \textbf{2.00\textasteriskcentered{}} \\",
+        r"GELU & 1.00 $\pm$ 0.50 & \textbf{2.00$^*$} \\",
         r"\texttt{x\textasciicircum{}2 \textless{} a\_b \% \textbackslash{}} & diverged & 3.00 \\",
     ]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from actfuse_training.data.dataset import DataError
@@ -78,14 +78,15 @@ def _only_folder(parent: str, scanner: Scanner) -> str | None:
     return None if first is None or next(kept, None) else first
 
 
-def wrappers(root: str, scanner: Scanner) -> list[str]:
+def wrappers(root: str, scanner: Scanner) -> Iterator[str]:
     """`root`, and then each folder that is alone in the last, as unpacking an archive leaves it."""
-    chain = [root]
-    while (inner := _only_folder(chain[-1], scanner)) and not exact_split(inner):
-        if len(chain) > MAX_DEPTH:
-            raise DataError(f"{inner} is over {MAX_DEPTH} folders deep; is it a loop of links?")
-        chain.append(inner)
-    return chain
+    for _ in range(MAX_DEPTH + 1):
+        yield root
+        inner = _only_folder(root, scanner)
+        if inner is None or exact_split(inner):
+            return
+        root = inner
+    raise DataError(f"{root} is over {MAX_DEPTH} folders deep; is it a loop of links?")
 
 
 def without_repeat(split: str, scanner: Scanner) -> str:

@@ -87,11 +87,16 @@ def _by_path(given: str | Path, img_size: int | None, options: ReadOptions) -> S
             raise DataError(f"{path} is neither a folder nor a .npz file; unpack an archive first")
         _refuse_label_options(path, options)
         return medmnist.npz_file(path, img_size, options.smallest_size)
-    scanner = Scanner()
-    folders = wrappers(str(path), scanner)
-    for folder in map(Path, folders) if not options.labels else ():
-        if tiny_imagenet.is_tiny_imagenet(folder):
-            return tiny_imagenet.tiny_imagenet_folder(folder, img_size)
-        if found := cifar.find_cifar(folder):
-            return cifar.cifar(found[0], img_size, root=found[1])
+    scanner, folders = Scanner(), []
+    for folder in wrappers(str(path), scanner):
+        if not options.labels and (source := _published_set(Path(folder), img_size)):
+            return source
+        folders.append(folder)
     return own_images(folders, scanner, img_size, options)
+
+
+def _published_set(folder: Path, img_size: int | None) -> Source | None:
+    if tiny_imagenet.is_tiny_imagenet(folder):
+        return tiny_imagenet.tiny_imagenet_folder(folder, img_size)
+    found = cifar.find_cifar(folder)
+    return cifar.cifar(found[0], img_size, root=found[1]) if found else None

@@ -17,12 +17,9 @@ _LATEX = str.maketrans(
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
-        "[": "{[}",  # after a line break, these two would be its argument
-        "*": r"\textasteriskcentered{}",
         "±": r"$\pm$",
         "\n": " ",
         ABSENT: "--",
-        _DIVERGED: r"\dag{}",
     }
 )
 
@@ -103,11 +100,9 @@ def _escaped(text: str) -> str:
     return text.translate(_LATEX)
 
 
-def _latex_cell(text: str) -> str:
-    """The interval is set smaller, so that three architectures fit a page."""
-    mean, sign, margin = text.partition(" ±")
-    cell = _escaped(mean) + (rf"{{\scriptsize\,{_escaped('±' + margin.strip())}}}" if sign else "")
-    return rf"\textbf{{{cell}}}" if isinstance(text, Bold) else cell
+def _with_marks(text: str) -> str:
+    marked = _escaped(text).replace(_DIFFERS, "$^*$").replace(_DIVERGED, r"$^\dagger$")
+    return rf"\textbf{{{marked}}}" if isinstance(text, Bold) else marked
 
 
 def _latex_row(cells: Row) -> str:
@@ -118,10 +113,12 @@ def as_latex(paper: Table) -> str:
     archs, starts = zip(*(column.split(", ") for column in paper.columns[1:]), strict=True)
     span, width = len(set(starts)), len(paper.columns)
     lines = [
-        r"% Written by actfuse report, which replaces it each time. Needs \usepackage{booktabs}.",
+        "% Written by actfuse report, which replaces it each time.",
+        r"% Needs \usepackage{booktabs, graphicx}.",
         r"\begin{table}",
-        r"\centering\small\setlength{\tabcolsep}{3pt}",
-        rf"\caption{{{_escaped(f'{paper.title}. {paper.note}')}}}",
+        r"\centering",
+        rf"\caption{{{_escaped(paper.title)}. {_with_marks(paper.note)}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{l{'c' * (width - 1)}}}",
         r"\toprule",
         _latex_row(["", *(rf"\multicolumn{{{span}}}{{c}}{{{arch}}}" for arch in archs[::span])]),
@@ -133,6 +130,6 @@ def as_latex(paper: Table) -> str:
         if heading:
             lines.append(rf"\multicolumn{{{width}}}{{l}}{{\textit{{{_escaped(heading)}}}}} \\")
         for name, *cells in rows:
-            label = name if name in DISPLAY_NAMES.values() else rf"\texttt{{{_escaped(name)}}}"
-            lines.append(_latex_row([label, *map(_latex_cell, cells)]))
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+            label = name if name.isalnum() else rf"\texttt{{{_escaped(name)}}}"
+            lines.append(_latex_row([label, *map(_with_marks, cells)]))
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""])

@@ -1,6 +1,7 @@
 """Writes results.csv, report.html and the figures of a study."""
 
 import base64
+import dataclasses
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -73,8 +74,7 @@ class _Sections:
     def accuracy(self) -> Iterator[Table | Picture | None]:
         results = self.results
         yield paper.table(results)
-        yield best.ranking(results)
-        yield tables.ranking(results)
+        yield best.ranking(results) or tables.ranking(results)
         yield tables.incidents(results)
         if self.trained:
             blocks = {name: results.ranking(c) for name, c in self.named.items()}
@@ -86,6 +86,8 @@ class _Sections:
             figure = figures.intervals(blocks, self.palette, label, tested=True)
             caption = f"Differences from {results.baseline}, paired by seed. {_VERDICTS}"
             yield self.picture("differences", figure, caption)
+        if best.can_choose(results):
+            yield dataclasses.replace(tables.ranking(results), title="Ranking at every setting")
         yield tables.monotonicity(results)
 
     def effects(self) -> Iterator[Table | Picture | None]:
