@@ -1,4 +1,4 @@
-"""`python tests/emulator`. These tests start it themselves."""
+"""`python tests/emulator`, and a training run under it."""
 
 import json
 import subprocess
@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from actfuse_training.cli import main
+from actfuse_training.run_folder import read_result
 
 COMMAND = [sys.executable, Path(__file__).parent]
 SCRIPT = """
@@ -39,3 +42,13 @@ def test_it_runs_a_module_and_writes_the_counts(tmp_path):
 def test_mistakes_are_named(arguments, message, tmp_path):
     done = subprocess.run([*COMMAND, *arguments], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2 and message in done.stderr
+
+
+@pytest.mark.emulator
+def test_a_run_trains_on_the_compiled_kernels_and_reports_no_speed(gpu, tmp_path):
+    options = "--depth 1 --max-steps 1 --batch-size 2 --eval-images 10 --precision bf16 --fused-act"
+    assert main(["finetune", *options.split(), "--out", str(tmp_path / "run")]) == 0
+    result = read_result(tmp_path / "run")
+    assert {"whole_backward_kernel", "attention_backward_kernel"} < {c.kernel for c in gpu.launches}
+    assert result["backend"] == "triton-emulator"
+    assert result["images_per_second"] is result["train_seconds"] is None

@@ -207,6 +207,7 @@ class Loop:
     def _result(self, diverged_step: int | None) -> Record:
         step, device = self.step, self.step.device
         on_gpu = device.type == "cuda"
+        seconds = None if step.backend == "triton-emulator" else self.seconds
         peak_memory = step.peak_memory.read()  # before the final evaluation
         result = {
             "version": storage.VERSION,
@@ -227,8 +228,8 @@ class Loop:
             "ranks": self.world.size,
             "device": torch.cuda.get_device_name(device) if on_gpu else "cpu",
             "host": f"{platform.platform(terse=True)}, CPU threads: {torch.get_num_threads()}",
-            "train_seconds": self.seconds,
-            "images_per_second": step.done * self.plan.batch_size / self.seconds,
+            "train_seconds": seconds,
+            "images_per_second": seconds and step.done * self.plan.batch_size / seconds,
             "peak_memory_bytes": peak_memory,
             "versions": {name: version(name) for name in ("torch", "triton", "timm")},
         }

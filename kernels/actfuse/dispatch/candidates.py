@@ -8,6 +8,7 @@ import functools
 from typing import NamedTuple
 
 import torch
+import triton
 
 from actfuse.dispatch.plans import PATHS, SIMPLE, Plan, Step
 from actfuse.kernels.config import TileConfig, interpreter_block_m, next_power_of_two
@@ -15,6 +16,8 @@ from actfuse.spec import Spec
 
 WHOLE_WIDTH = 192  # beyond it, whole rows of y or dx no longer fit in registers beside z
 TWO_BLOCKS = 128  # the most registers with which two programs of 8 warps fit on an SM
+# Under that limit, the whole-MLP backward with 32 hidden units spills too much from Triton 3.9 on.
+_NEEDS_MORE_REGISTERS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
 
 
 class Candidates(NamedTuple):
@@ -85,7 +88,8 @@ def _hopper_whole_steps(spec: Spec) -> Candidates:
     )
     backward = [(large_dx, large_dw), (small_dx, small_dw)]
     if narrow:
-        backward[:1] = [(capped, large_dw), (large, large_dw)]
+        capped_dx = capped._replace(block_n=16) if _NEEDS_MORE_REGISTERS else capped
+        backward[:1] = [(capped_dx, large_dw), (large, large_dw)]
     # Rows of an odd width cannot be copied asynchronously. That is slow, and for such a loop the
     # ptxas of Triton 3.6 can build a wgmma descriptor from registers that it never wrote.
     if spec.width % 2 or spec.out_width % 2 or spec.hidden % 2:

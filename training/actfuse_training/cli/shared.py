@@ -173,5 +173,7 @@ def announce_backend(device: str | None) -> None:
     if backend == "triton-interpreter":
         why = "On the CPU" if chosen.type == "cpu" else "With TRITON_INTERPRET set"
         say(f"{why}, the kernels run in Triton's interpreter, which is correct but slow.")
-    elif backend == "eager":
+    elif backend == "triton-emulator":
+        say("The compiled kernels run in the emulator, which gives values and no speed.")
+    elif backend == "eager" and chosen.type == "cpu":  # on an old GPU, `backend` has warned
         say("On the CPU with TRITON_INTERPRET off, no kernel runs: the backend is eager.")

@@ -225,7 +225,7 @@ def _speed(phases: Sequence[EndedRun]) -> Row:
     results = [phase.result for phase in phases if phase.result["status"] == "completed"]
     if not results:
         return [ABSENT, ABSENT]
-    speeds = [r["images_per_second"] for r in results if r["backend"] != "triton-interpreter"]
+    speeds = [r["images_per_second"] for r in results if r["backend"] in ("triton", "eager")]
     peaks = [r["peak_memory_bytes"] / 2**20 for r in results if r["peak_memory_bytes"]]
     return [
         f"{statistics.median(speeds):,.0f}" if speeds else "interpreted",
