@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from actfuse.kernels.launch import INTERPRETED, record_launches
+import actfuse
+from actfuse.kernels.launch import record_launches
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,7 +17,8 @@ def test_the_example_runs(capsys):
     names = {}
     with record_launches() as launches:
         exec(example, names)
-    assert names["y"].shape == (8, 65, 192) and bool(launches) == INTERPRETED
+    assert names["y"].shape == (8, 65, 192)
+    assert bool(launches) == (actfuse.backend("cpu") != "eager")
     assert "MLPs fused: 12, left: 0" in capsys.readouterr().out
 
 
