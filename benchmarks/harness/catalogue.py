@@ -109,7 +109,7 @@ def stages(seed: int | None) -> dict[str, list[Case]]:
 
 def run_case(case: Case, machine: Gpu) -> None:
     torch.manual_seed(0)
-    torch._dynamo.reset()  # past its limit of recompilations, a compiled peer would not compile
+    torch.compiler.reset()  # past its limit of recompilations, a compiled peer would not compile
     with machine.stream():
         case.run(machine)
     machine.synchronize()

@@ -98,7 +98,7 @@ class Comparison:
 
     def run(self, machine: Gpu) -> None:
         inputs = self.draw()
-        for name in list(self.impls):  # compiling is slow, and disturbs no one
+        for name in list(self.impls):  # compiles, which other workers need not wait for
             with self._dropped_on_failure(name, machine):
                 self._results(name, inputs)
             machine.free_memory()
@@ -135,7 +135,7 @@ class Comparison:
         return results
 
     def _check(self, inputs: Inputs, machine: Gpu) -> dict[str, dict[str, Any]]:
-        """Drops whoever is wrong. Gives the others' columns."""
+        """Drops each implementation whose results are wrong. Returns the others' CSV columns."""
         truths = self.truth(inputs)
         truths, bounds = [truths[0], *truths], [GROSS_ERROR] * (1 + len(truths))
         columns: dict[str, dict[str, Any]] = {}

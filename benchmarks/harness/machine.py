@@ -86,7 +86,7 @@ class Gpu:
         return capture
 
     def device_times(self, works: Mapping[str, Timed], seconds: float = 0.1) -> Times:
-        """By events, with everything queued ahead so that the GPU never waits for a launch."""
+        """Times by CUDA events, with all work queued ahead so that the GPU never waits."""
         self._by_events(works, 1)  # a graph's first replay uploads it
         first = self._by_events(works, 1)
         one_round = sum(first[name][0] * work.calls for name, work in works.items()) / 1e6
@@ -113,7 +113,7 @@ class Gpu:
         return event
 
     def wall_times(self, works: Mapping[str, Timed], seconds: float, rounds: int = 7) -> Times:
-        """By the host's clock. A sample repeats `run` for about `seconds`, and waits for it."""
+        """Times by the host's clock. A sample repeats `run` for about `seconds`, and waits."""
         repeats = {}
         for name, work in works.items():
             self._on_wall(work, 1)

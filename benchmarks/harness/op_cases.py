@@ -45,7 +45,7 @@ class Shape(NamedTuple):
         return "x".join(map(str, self))
 
     def shrunk(self) -> "Shape":
-        """For a rehearsal."""
+        """A tiny shape, for a rehearsal."""
         return Shape(16 + self.rows % 8, 16, 32)
 
 

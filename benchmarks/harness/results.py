@@ -26,12 +26,12 @@ class Failure(NamedTuple):
 
 
 def tells_of_no_memory(trace: str) -> bool:
-    """By its words, since compilers and cuBLAS raise it under types of their own."""
+    """Reads the message, since compilers and cuBLAS raise it under types of their own."""
     return "out of memory" in trace or "ALLOC_FAILED" in trace
 
 
 class Note(NamedTuple):
-    """For the log."""
+    """A line for the log."""
 
     text: str
 

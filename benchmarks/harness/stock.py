@@ -69,7 +69,7 @@ class StockStep:
         )
 
     def loss(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor | None]:
-        """With DINO, also the teacher's mean output."""
+        """The loss and, with DINO, the teacher's mean output."""
         if not self.dino:
             return cross_entropy(self.model(first), second), None
         backbone, head = self.model
@@ -148,7 +148,7 @@ def cores() -> int:
 def loaded_batches(
     config: RunConfig, data: Dataset, device: torch.device, workers: int
 ) -> Generator[Batch, None, None]:
-    """With no epoch's end in reach, so the workers never restart."""
+    """Batches from one endless epoch, so that the workers never restart."""
     images = _Images(config, data)
     loader = DataLoader(
         images,

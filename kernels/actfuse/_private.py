@@ -50,6 +50,11 @@ def is_zero_tensor(gradient: Tensor) -> bool:
     return gradient._is_zerotensor()
 
 
+def change_count(tensor: Tensor) -> int:
+    """How often it has been changed in place. A tensor from inference mode does not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def autograd_node_count() -> int:
     """How many autograd nodes this thread has made. It shows that code ran outside a trace."""
     return torch.autograd._get_sequence_nr()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
 from actfuse import reference
 from actfuse.dispatch import selection
@@ -32,7 +33,7 @@ class LayerCheck(NamedTuple):
     """The result that came closest to its bound, or went furthest past it."""
 
     layer: str
-    plans: int  # how many were checked
+    plans: int  # how many there are
     plan: str
     result: str  # y, or a gradient such as dw1
     error: float
@@ -141,15 +142,20 @@ def _checks(spec: AnySpec, device: torch.device) -> Iterator[LayerCheck]:
     doubled = {name: tensor.double() for name, tensor in inputs.items()}
     truth = _results(exact, doubled, constants)
     also_right = [_results(eager, inputs, constants)]
-    for nudge in (NUDGE, -NUDGE) if "b1" in inputs else ():
+    eps = torch.finfo(spec.dtype).eps
+    rounding = max(NUDGE, eps / 4)  # of z, from that of the matmul's operands
+    for nudge in (rounding, -rounding) if "b1" in inputs else ():
         also_right.append(_results(exact, doubled | {"b1": doubled["b1"] + nudge}, constants))
     allowed = [_errors(results, truth) for results in also_right]
-    slack = max(torch.finfo(spec.dtype).eps, FP32_SLACK)
+    slack = max(eps, FP32_SLACK)
 
     plans = plans_to_check(spec, device)
     for plan in plans:
-        with selection.force_path(str(plan)):
-            errors = _errors(_results(fused, inputs, constants), truth)
+        try:
+            with selection.force_path(str(plan)):
+                errors = _errors(_results(fused, inputs, constants), truth)
+        except OutOfResources:  # it does not fit this GPU, so no search would choose it
+            continue
         for name, error in errors.items():
             bound = slack + 2 * max(own[name] for own in allowed)
             yield LayerCheck(layer_key(spec), len(plans), str(plan), name, error, bound)

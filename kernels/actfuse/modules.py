@@ -53,7 +53,7 @@ class ActivationLayer(NotScriptable, ActivationModule):
 
 
 class FusedMlp(NotScriptable, nn.Module):
-    """timm's `Mlp`, with the same children and state_dict, run through `actfuse.mlp`.
+    """timm's `Mlp`, with the same state_dict, run through `actfuse.mlp`.
 
     If a child is hooked, wrapped or replaced, it calls its children as timm's does.
 

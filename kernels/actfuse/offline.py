@@ -31,7 +31,7 @@ SHARED_MEMORY = {
 }
 
 
-# Of sm_90, for `Resources.blocks_per_sm`.
+# The limits of one SM on sm_90, for `Resources.blocks_per_sm`.
 _SM_REGISTERS, _SM_SHARED_BYTES, _SM_WARPS = 65536, 228 * 1024, 64
 _SASS_LINE = re.compile(r"^\s+/\*(\w{4,})\*/\s+(?:@(\S+)\s+)?([A-Z][\w.]*)\s*([^;]*);", re.M)
 
@@ -59,7 +59,7 @@ class Resources(NamedTuple):
 
     @property
     def instructions_per_element(self) -> float:
-        """Of a `bias_act` kernel: the whole binary, set-up included, over one tile's elements."""
+        """For a `bias_act` kernel: all its instructions, divided by a thread's elements."""
         return len(self.instructions) / self.elements
 
     @property

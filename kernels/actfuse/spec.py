@@ -57,7 +57,7 @@ class Tensors(NamedTuple):
     keep: Any = None
 
     def unpacked(self, spec: "Spec") -> "Tensors":
-        """With the second half of a packed `w1` and `b1` as views in `w_up` and `b_up`."""
+        """Moves the second half of a packed `w1` and `b1` to `w_up` and `b_up`, as views."""
         if not spec.packed:
             return self
         w1, w_up = (None, None) if self.w1 is None else self.w1.chunk(2)

@@ -11,33 +11,35 @@ from timm.models.swin_transformer import WindowAttention
 from torch import Tensor, nn
 
 import actfuse
-from actfuse.children import child, hooked, passes_through
+from actfuse.children import child, module_obstacle, passes_through
 
 
 def _is_plain(layer: Any, *skipped: str) -> bool:
     """True if the children that the kernel skips would do nothing."""
-    idle = all(child(layer, name) is None or passes_through(child(layer, name)) for name in skipped)
-    head_width = layer.qkv.out_features // (3 * layer.num_heads)
-    return idle and layer.scale == head_width**-0.5
+    return all(child(layer, name) is None or passes_through(child(layer, name)) for name in skipped)
+
+
+def _attend(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return layer.proj_drop(layer.proj(actfuse.attention(layer.qkv(x), layer.num_heads, bias=bias)))
 
 
 class FusedAttention(Attention):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         skipped = ("q_norm", "k_norm", "attn_drop", "norm", "gate")
-        if args or kwargs or not _is_plain(self, *skipped):
+        if args or kwargs or self.scale != self.head_dim**-0.5 or not _is_plain(self, *skipped):
             return super().forward(x, *args, **kwargs)
-        return self.proj_drop(self.proj(actfuse.attention(self.qkv(x), self.num_heads)))
+        return _attend(self, x)
 
 
 class FusedWindowAttention(WindowAttention):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """`mask` is (windows, tokens, tokens), and x holds the windows image by image."""
-        if hooked(self.softmax) or not _is_plain(self, "attn_drop"):
+        softmax_changed = module_obstacle(self.softmax, nn.Softmax, "") or self.softmax.dim != -1
+        scale_changed = self.scale != (self.dim // self.num_heads) ** -0.5
+        if softmax_changed or scale_changed or not _is_plain(self, "attn_drop"):
             return super().forward(x, mask)
         bias = self._get_rel_pos_bias()
-        if mask is not None:
-            bias = bias + mask[:, None]
-        return self.proj_drop(self.proj(actfuse.attention(self.qkv(x), self.num_heads, bias=bias)))
+        return _attend(self, x, bias if mask is None else bias + mask[:, None])
 
 
 _FUSED: dict[type, type] = {Attention: FusedAttention, WindowAttention: FusedWindowAttention}

@@ -3,15 +3,19 @@
 The classes add no state, so the state_dict is timm's. `keep` has shape (2, batch), with a row for
 the attention branch and one for the MLP branch. Each value is 0 or 1 / (keep probability). Without
 `keep`, a block in training mode draws the same random numbers as timm's.
+
+If a child that these classes would skip has been replaced or hooked, they run timm's own code.
 """
 
 from typing import Any
 
 import torch
+from timm.layers import DropPath
 from timm.models import cait, swin_transformer, vision_transformer
 from torch import Tensor, nn
 
 from actfuse import FusedMlp
+from actfuse.children import module_obstacle, passes_through
 from actfuse.reference import add_residual
 
 
@@ -23,23 +27,33 @@ def _add_mlp(
     return add_residual(x, mlp(norm(x)), scale, keep)
 
 
+def _is_drop_path(module: nn.Module) -> bool:
+    return passes_through(module) or module_obstacle(module, DropPath, "") is None
+
+
 def _multipliers(
-    x: Tensor, keep: Tensor | None, drop_path: nn.Module
-) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    x: Tensor, keep: Tensor | None, *drop_paths: nn.Module
+) -> tuple[Tensor | None, ...]:
+    """One for each branch."""
     if keep is not None:
         return keep[0], keep[1]
-    if drop_path.training and not isinstance(drop_path, nn.Identity):
-        ones = x.new_ones(x.shape[0])
-        return drop_path(ones), drop_path(ones)
-    return None, None
+    return tuple(
+        drop(x.new_ones(x.shape[0])) if drop.training and isinstance(drop, DropPath) else None
+        for drop in drop_paths
+    )
 
 
 class VitBlock(vision_transformer.Block):
-    def forward(
-        self, x: Tensor, keep: Tensor | None = None, class_token_only: bool = False
+    def forward(  # type: ignore[override]
+        self, x: Tensor, keep: Tensor | None = None, class_token_only: bool = False, **options: Any
     ) -> Tensor:
-        keep_attn, keep_mlp = _multipliers(x, keep, self.drop_path1)
-        x = add_residual(x, self.attn(self.norm1(x)), None, keep_attn)
+        """`options` are timm's, such as `attn_mask`."""
+        drop_paths = self.drop_path1, self.drop_path2
+        no_layer_scale = passes_through(self.ls1) and passes_through(self.ls2)
+        if not (no_layer_scale and all(map(_is_drop_path, drop_paths))):
+            return super().forward(x, **options)
+        keep_attn, keep_mlp = _multipliers(x, keep, *drop_paths)
+        x = add_residual(x, self.attn(self.norm1(x), **options), None, keep_attn)
         if class_token_only:
             x = x[:, :1]
         return _add_mlp(x, self.norm2, self.mlp, None, keep_mlp)
@@ -47,7 +61,9 @@ class VitBlock(vision_transformer.Block):
 
 class CaitBlock(cait.LayerScaleBlock):
     def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:
-        keep_attn, keep_mlp = _multipliers(x, keep, self.drop_path)
+        if not _is_drop_path(self.drop_path):
+            return super().forward(x)
+        keep_attn, keep_mlp = _multipliers(x, keep, self.drop_path, self.drop_path)
         x = add_residual(x, self.attn(self.norm1(x)), self.gamma_1, keep_attn)
         return _add_mlp(x, self.norm2, self.mlp, self.gamma_2, keep_mlp)
 
@@ -56,6 +72,8 @@ class CaitClassBlock(cait.LayerScaleBlockClassAttn):
     """CaiT gives its class-attention blocks no stochastic depth."""
 
     def forward(self, x: Tensor, x_cls: Tensor) -> Tensor:
+        if not passes_through(self.drop_path):
+            return super().forward(x, x_cls)
         attended = self.attn(self.norm1(torch.cat((x_cls, x), dim=1)))
         x_cls = add_residual(x_cls, attended, self.gamma_1, None)
         return _add_mlp(x_cls, self.norm2, self.mlp, self.gamma_2, None)
@@ -63,7 +81,10 @@ class CaitClassBlock(cait.LayerScaleBlockClassAttn):
 
 class SwinBlock(swin_transformer.SwinTransformerBlock):
     def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:
-        keep_attn, keep_mlp = _multipliers(x, keep, self.drop_path1)
+        drop_paths = self.drop_path1, self.drop_path2
+        if not all(map(_is_drop_path, drop_paths)):
+            return super().forward(x)
+        keep_attn, keep_mlp = _multipliers(x, keep, *drop_paths)
         x = add_residual(x, self._attn(self.norm1(x)), None, keep_attn)  # (B, H, W, C)
         return _add_mlp(x.flatten(1, 2), self.norm2, self.mlp, None, keep_mlp).view(x.shape)
 

@@ -36,7 +36,7 @@ VARIANTS = {
     "gated rms": block(96, "prelu", FP16, gated=True, norm="rms", per_unit=True, scaled=True),
 }
 RAGGED = {
-    "odd": example_spec("norm_mlp", "prelu", 75, 151, BF16, storage_dtype=FP32, per_unit=True),
+    "odd": example_spec("norm_mlp", "swish_beta", 75, 151, BF16, storage_dtype=FP32, per_unit=True),
     "odd width": bare(33),
     "even": bare(70, hidden=150, out_width=40),
     "fp32": example_spec("norm_mlp", "relu", 24, 40, FP32, scaled=True),

@@ -1,8 +1,11 @@
 """The compiled kernels, run by the emulator, against float64. Any kernel fault fails too."""
 
+import math
+
 import pytest
 import torch
 import triton
+from packaging.version import Version
 
 import actfuse
 from actfuse import reference
@@ -10,7 +13,7 @@ from actfuse.accuracy import activation_errors
 from actfuse.dispatch.attention import attention_candidates, example_inputs
 from actfuse.dispatch.candidates import candidates
 from actfuse.dispatch.examples import example_spec
-from cases import DTYPES, assert_as_accurate, call_for, check, doubled, results
+from cases import DTYPES, assert_as_accurate, call_for, doubled, pooled, results, three_ways
 from example_layers import (
     ATTENTION,
     LARGE_ATTENTION,
@@ -36,7 +39,14 @@ def check_layer(spec, plan, lead=(3, 47)):
         spec.dtype if spec.dtypes.x != spec.dtype else None,
     )
     with approximation_error(ApproximationError.MIXED):
-        return check(op, call_for(spec, lead, "cpu"), str(plan), autocast)
+        fused, eager, truth, names = three_ways(
+            op, call_for(spec, lead, "cpu"), str(plan), autocast
+        )
+    if "param" in truth and not spec.per_unit:  # see `test_a_scalar_parameters_gradient`
+        one_rounding_each = torch.finfo(spec.dtype).eps * (math.prod(lead) * spec.hidden) ** 0.5
+        assert abs(fused["param"] - truth.pop("param")) <= max(one_rounding_each, 1e-3)
+    assert_as_accurate(fused, eager, truth)
+    return names
 
 
 @pytest.mark.oldest_triton
@@ -70,6 +80,15 @@ def test_every_candidate(gpu, name):
     spec = (STUDY | VARIANTS | RAGGED)[name]
     for plan in candidate_plans(spec, gpu.arch):
         check_layer(spec, plan)
+
+
+@slow
+@pytest.mark.parametrize("path", ["whole", "epilogue", "simple"])
+@pytest.mark.parametrize("gpu", [80, 90], indirect=True)
+def test_a_scalar_parameters_gradient(gpu, path):
+    """The bound for sums holds for so small a result only over many draws."""
+    calls = (call_for(block(32, "swish_beta"), (3, 47), "cpu") for _ in range(32))
+    assert_as_accurate(*pooled("norm_mlp", calls, path, torch.bfloat16))
 
 
 @slow
@@ -137,5 +156,5 @@ def test_what_256_more_rows_of_the_vit_block_cost(gpu):
         totals.append((sum(counts.barriers for counts in gpu.launches), moved))
     barriers, moved = (more - fewer for fewer, more in zip(*totals, strict=True))
     assert moved <= 4.68e6
-    # Triton 3.9 puts twice as many barriers into the same loops.
-    assert barriers <= (326 if triton.__version__ < "3.9" else 600)
+    # Triton 3.9 puts twice as many barriers into the main loops, and so misses the goal of 326.
+    assert barriers <= (326 if Version(triton.__version__) < Version("3.9") else 480)

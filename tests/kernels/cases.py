@@ -1,5 +1,7 @@
 """Random calls of the four ops, and the check of a call against float64 and eager."""
 
+import contextlib
+
 import torch
 
 import actfuse
@@ -74,7 +76,8 @@ def results(function, call, autocast=None):
 
 def three_ways(op, call, path=None, autocast=None):
     """Results of the kernels, of eager and of float64, and the names of the kernels that ran."""
-    with actfuse.force_path(path), record_launches() as launches:
+    forced = contextlib.nullcontext() if path is None else actfuse.force_path(path)
+    with forced, record_launches() as launches:
         fused = results(getattr(actfuse, op), call, autocast)
     names = [launch.name for launch in launches]
     assert names, "no kernel ran"
@@ -82,6 +85,15 @@ def three_ways(op, call, path=None, autocast=None):
         assert FORWARD_KERNEL[path.replace(":", " ").split()[0]] in names
     twin = getattr(reference, op)
     return fused, results(twin, call, autocast), results(twin, doubled(call)), names
+
+
+def pooled(op, calls, path=None, autocast=None):
+    """As `three_ways`, with the results of all calls stacked, and without the kernels' names."""
+    runs = [three_ways(op, call, path, autocast)[:3] for call in calls]
+    return [
+        {name: torch.stack([found[name] for found in way]) for name in way[0]}
+        for way in zip(*runs, strict=True)
+    ]
 
 
 def assert_as_accurate(fused, eager, truth):

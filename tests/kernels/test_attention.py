@@ -62,6 +62,8 @@ def test_the_reference_computes_what_the_docs_say():
     ],
 )
 def test_shapes(device, tokens, head_width, bias, dtype):
+    if device.type == "cuda" and (tokens, dtype) == (128, torch.float32):
+        pytest.skip("these tiles fit few GPUs, and no search would choose them for fp32")
     check(make(device, dtype, batch=6, tokens=tokens, head_width=head_width, bias=bias))
 
 
@@ -182,3 +184,29 @@ def test_flop_counter(device):
 def test_bad_arguments_are_named(module, change, error, message):
     with pytest.raises(error, match=message):
         module.attention(**make("cpu") | change)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "head_width", "dtype", "path"),
+    [
+        (5, 16, torch.float32, "simple"),
+        (130, 16, torch.float32, None),
+        (5, 8, torch.float64, None),
+    ],
+)
+def test_higher_derivatives_where_sdpa_runs(device, tokens, head_width, dtype, path):
+    qkv = torch.randn(2, tokens, 3 * head_width, dtype=dtype, device=device, requires_grad=True)
+
+    def textbook(qkv):
+        q, k, v = qkv.chunk(3, -1)
+        return (q @ k.mT / head_width**0.5).softmax(-1) @ v
+
+    def derivatives(function):
+        (plain,) = torch.autograd.grad(function(qkv).square().sum(), qkv)
+        (first,) = torch.autograd.grad(function(qkv).square().sum(), qkv, create_graph=True)
+        second = torch.autograd.grad(first.square().sum(), qkv)
+        return plain, first, second, torch.func.jvp(function, (qkv,), (qkv.cos(),))
+
+    with actfuse.force_path(path):
+        found = derivatives(lambda qkv: actfuse.attention(qkv, 1))
+    torch.testing.assert_close(found, derivatives(textbook), rtol=1e-3, atol=1e-4)

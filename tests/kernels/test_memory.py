@@ -1,6 +1,7 @@
 """What each path keeps for backward, and how many kernels it launches."""
 
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -122,12 +123,24 @@ def test_weights_cast_once_for_many_calls(device, compiled):
             record_launches() as launches,
         ):
             found = step()
-            copies = {vars(weight)["_actfuse_copy"].data_ptr() for weight in weights}
+            copies = {vars(weight)["_actfuse_copy"].tensor.data_ptr() for weight in weights}
         assert len(launches) == 3 * len(WHOLE)
         assert {launch.arguments["w1_ptr"].data_ptr() for launch in launches[:3]} <= copies
         with torch.compiler.set_stance("force_eager"):
             torch.testing.assert_close(found, step(), rtol=0, atol=0)
         weights[0].detach().mul_(2)
+
+
+def test_a_weights_copy_never_goes_stale_unnoticed(device):
+    mlp, x = actfuse.FusedMlp(24, 40, device=device), torch.randn(5, 24, device=device)
+    with actfuse.cast_weights_once([mlp.fc2.weight], torch.bfloat16):
+        loaded = pickle.loads(pickle.dumps(mlp))
+    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16):
+        loaded.fc2.weight.zero_()
+        assert torch.equal(loaded(x)[0], loaded.fc2.bias.bfloat16())
+    block = actfuse.cast_weights_once([mlp.fc2.weight], torch.bfloat16)
+    with pytest.raises(RuntimeError, match="a weight changed inside"), block:
+        mlp.fc2.weight.detach().zero_()
 
 
 @pytest.mark.parametrize("path", ["whole", "epilogue"])

@@ -14,7 +14,17 @@ from actfuse.kernels.launch import record_launches
 from actfuse.ops import routing
 from actfuse.reference import evaluate
 from actfuse.spec import Tensors
-from cases import DTYPES, ROUTES, assert_as_accurate, check, make, results, three_ways
+from cases import (
+    DTYPES,
+    ROUTES,
+    assert_as_accurate,
+    check,
+    leaves,
+    make,
+    pooled,
+    results,
+    three_ways,
+)
 from example_layers import candidate_plans
 
 STUDY_WIDTHS = (96, 192, 384)
@@ -145,17 +155,21 @@ def test_the_twins_compute_what_the_docs_say():
     ],
 )
 def test_scalar_gradient_pooled_over_seeds(device, op, path, dtype, act):
-    draws = []
-    for seed in range(32):
-        torch.manual_seed(seed)
+    def draw():
         call = make(op, device, dtype, act=act, per_unit=False)
-        call = {
-            k: v.detach() if torch.is_tensor(v) and k != "param" else v for k, v in call.items()
-        }
-        if path == "whole":
-            call["x"].requires_grad_()
-        draws.append([found["param"] for found in three_ways(op, call, path)[:3]])
-    assert_as_accurate(*({"param": torch.cat(side)} for side in zip(*draws, strict=True)))
+        for name, tensor in leaves(call).items():
+            tensor.requires_grad_(name == "param" or (name == "x" and path == "whole"))
+        return call
+
+    found = pooled(op, (draw() for _ in range(32)), path)
+    assert_as_accurate(*({"param": way["param"]} for way in found))
+
+
+def test_a_kink_under_autocast_pooled_over_seeds(device):
+    """Here the error comes from the few slopes that rounding flips, so one draw is a lottery."""
+    shape = {"lead": (3, 47), "width": 75, "hidden": 151}
+    calls = (make("norm_mlp", device, act="prelu", **shape) for _ in range(8))
+    assert_as_accurate(*pooled("norm_mlp", calls, "whole", torch.bfloat16))
 
 
 @pytest.mark.parametrize("path", PATHS)

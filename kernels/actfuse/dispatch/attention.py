@@ -22,7 +22,7 @@ def has_kernel(spec: AttentionSpec) -> bool:
 
 
 def sdpa(qkv: Tensor, bias: Tensor | None, spec: AttentionSpec) -> Tensor:
-    """As timm's attention calls it."""
+    """PyTorch's attention on packed qkv, called as timm calls it."""
     batch = qkv.shape[0]
     q, k, v = qkv.unflatten(2, (3, spec.heads, spec.head_width)).permute(2, 0, 3, 1, 4).unbind()
     if bias is not None:

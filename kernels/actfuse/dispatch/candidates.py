@@ -72,7 +72,7 @@ def _portable_steps(spec: Spec) -> Candidates:
 
 
 def _hopper_whole_steps(spec: Spec) -> Candidates:
-    """Of each kind, the large tiles come first, and the last one suits few rows."""
+    """In each list the large tiles come first, and the last entry suits few rows."""
     gates, narrow = 2 if spec.gated else 1, _widest(spec) <= 96
     large = TileConfig(block_m=128, block_n=64 // gates, num_warps=8)
     small = TileConfig(block_m=64, block_n=64 // gates if narrow else 32)
@@ -126,7 +126,7 @@ def _that_apply(steps: Candidates, spec: Spec) -> Candidates:
 
 @functools.cache
 def candidates(spec: Spec, arch: int) -> Candidates:
-    """For a GPU of the given compute capability, such as 90 for sm_90."""
+    """The steps to time on a GPU. `arch` is its compute capability, such as 90 for sm_90."""
     if spec.dtype == torch.float32:
         return _that_apply(_fp32_steps(), spec)
     return _that_apply(_hopper_steps(spec) if arch == 90 else _portable_steps(spec), spec)

@@ -45,7 +45,7 @@ def needs_dh(wanted: Tensors) -> bool:
 
 
 def _needs_x(spec: Spec, wanted: Tensors) -> bool:
-    """Directly, and not only to recompute z."""
+    """True if backward needs x even when it has z."""
     return bool(wanted.w1 or wanted.w_up) or (spec.norm is not None and needs_dinput(wanted))
 
 

@@ -137,7 +137,7 @@ def time_steps(works: dict[Step, Work]) -> dict[Step, float]:
 def _fastest_plan(spec: Spec, device: torch.device, rows: int, steps: Candidates) -> Plan:
     generator = torch.Generator(device).manual_seed(0)  # leaves the global generator alone
     tensors = example_tensors(spec, (rows,), device, generator)
-    tensors = ready_weights(tensors, spec, contiguous=True)  # every candidate pays that alike
+    tensors = ready_weights(tensors, spec, contiguous=True)  # casts cost each candidate the same
     dy, saved = passes.forward(tensors, spec, SIMPLE, Saved(True, spec.norm_shrinks_x))
     dy.normal_(std=0.1, generator=generator)
 
@@ -149,7 +149,7 @@ def _fastest_plan(spec: Spec, device: torch.device, rows: int, steps: Candidates
     forwards: dict[Step, Work] = {
         step: partial(forward_work, tensors, spec, step) for step in steps.forward
     }
-    # By whether forward made z. Without it, the layered paths must recompute it.
+    # The key is whether forward saved z. If it did not, the layered paths must recompute it.
     saved_by = {True: Saved(z=saved.z), False: Saved(normalised=saved.normalised)}
     backwards = {step.makes_z: backward_works(saved_by[step.makes_z]) for step in forwards}
     _compile_in_parallel(

@@ -4,6 +4,7 @@ A layer gets two plans, for few rows and for many, the first time it is called o
 from a stored table or from a search, and stay for the life of the process.
 """
 
+import functools
 import os
 import warnings
 from collections.abc import Iterator
@@ -94,11 +95,16 @@ def plan_for(spec: AnySpec, device: torch.device, rows: int) -> Plan:
         return runnable(Plan.parse(_forced)._replace(forced=True), spec, device, rows)
     key = device, layer_key(spec)
     if INTERPRETED:
-        plan = candidates_on(device, spec, rows).first_plan("whole")
+        plan = _interpreter_plan(spec, device, rows)
         _chosen[key] = plan, plan
     elif key not in _chosen:
         _chosen[key] = _choose(spec, device, rows)
     return _chosen[key][rows > search.FEW_ROWS]
+
+
+@functools.lru_cache(maxsize=1024)
+def _interpreter_plan(spec: AnySpec, device: torch.device, rows: int) -> Plan:
+    return candidates_on(device, spec, rows).first_plan("whole")
 
 
 def runnable(plan: Plan, spec: AnySpec, device: torch.device, rows: int) -> Plan:

@@ -18,24 +18,39 @@ from actfuse.spec import WEIGHTS, Spec, Tensors
 _COPY = "_actfuse_copy"
 
 
+class _Copy:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A weight that is pickled or deep-copied gets None in its place."""
+        return type(None), ()
+
+
 @contextmanager
 def cast_weights_once(weights: Iterable[Tensor], dtype: torch.dtype) -> Iterator[None]:
     """Casts `weights` to `dtype` together. Inside the block, the ops use those copies.
 
     Put it around the forward passes of one training step under autocast, to save a launch in each
-    call. The weights must not change inside the block. Gradients still arrive in their own type.
+    call. Changing a weight inside the block is an error. Gradients still arrive in their own type.
     """
     originals = [weight for weight in dict.fromkeys(weights) if weight.dtype != dtype]
     copies = [torch.empty_like(weight, dtype=dtype) for weight in originals]
     if originals:
         _private.foreach_copy(copies, [weight.detach() for weight in originals])
     for weight, copy in zip(originals, copies, strict=True):
-        setattr(weight, _COPY, copy)
+        setattr(weight, _COPY, _Copy(copy))
+    counts = list(map(_private.change_count, originals))
     try:
         yield
     finally:
         for weight in originals:
             vars(weight).pop(_COPY, None)
+    if counts != list(map(_private.change_count, originals)):
+        raise RuntimeError(
+            "a weight changed inside cast_weights_once, where the ops kept using its old value: "
+            "put the block around one forward pass, and the optimizer's step outside it"
+        )
 
 
 def cast_weights(tensors: Tensors, spec: Spec, *, traced: bool = False) -> dict[str, Tensor]:
@@ -46,8 +61,8 @@ def cast_weights(tensors: Tensors, spec: Spec, *, traced: bool = False) -> dict[
         if weight is None or weight.dtype == spec.dtype:
             continue
         copy = getattr(weight, _COPY, None)
-        if copy is not None and copy.dtype == spec.dtype:
-            copies[name] = copy
+        if copy is not None and copy.tensor.dtype == spec.dtype:
+            copies[name] = copy.tensor
         elif traced or not weight.is_contiguous():
             copies[name] = weight.detach().to(spec.dtype)
         else:
@@ -59,7 +74,7 @@ def cast_weights(tensors: Tensors, spec: Spec, *, traced: bool = False) -> dict[
 
 
 def ready_weights(tensors: Tensors, spec: Spec, contiguous: bool) -> Tensors:
-    """With every weight in the matmuls' type. The kernels, unlike cuBLAS, need `contiguous`."""
+    """Casts every weight to the matmuls' type. The kernels, unlike cuBLAS, need `contiguous`."""
     changed = cast_weights(tensors, spec)
     if contiguous and spec.transposed:
         for name in WEIGHTS:

@@ -108,7 +108,7 @@ def _score_offsets(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> "Pair":
-    """Of a tile in one head's (tokens, tokens) matrix, and its mask."""
+    """The offsets and the mask of a tile in one head's (tokens, tokens) matrix."""
     queries, keys = row + tl.arange(0, BLOCK_M)[:, None], col + tl.arange(0, BLOCK_N)[None, :]
     return queries * TOKENS + keys, (queries < TOKENS) & (keys < TOKENS)
 

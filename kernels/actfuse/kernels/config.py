@@ -22,7 +22,7 @@ class TileConfig(NamedTuple):
 
     @property
     def options(self) -> dict[str, int]:
-        """As Triton names them."""
+        """The launch options, under Triton's names."""
         limit = {} if self.max_registers is None else {"maxnreg": self.max_registers}
         return {"num_warps": self.num_warps, "num_stages": self.num_stages, **limit}
 
@@ -90,7 +90,7 @@ def interpreter_block_m(rows: int, cols: int) -> int:
 
 
 def elementwise_config(rows: int, width: int, area: int = 4096) -> TileConfig:
-    """For a memory-bound kernel. The default area gives each of 128 threads 32 elements."""
+    """Tiles for a memory-bound kernel. By default each of 128 threads gets 32 elements."""
     if INTERPRETED:
         block_n = min(next_power_of_two(width), 2**12)
         return TileConfig(block_m=interpreter_block_m(rows, block_n), block_n=block_n)

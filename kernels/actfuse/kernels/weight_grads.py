@@ -66,7 +66,8 @@ def _sum_over_rows(
     SUM_ROWS: tl.constexpr = min(BLOCK_N, 64)  # the fewest that wgmma takes
     product = zero_rows(BLOCK_N, COLS, TILE)
     hidden_sums, other_sums = zeros(BLOCK_N, 16), zero_rows(SUM_ROWS, COLS, TILE)
-    # As a load that never happens, they stay in shared memory. From registers, wgmma must wait.
+    # A fully masked load puts the ones in shared memory. A constant would be in registers, and
+    # each wgmma would then wait for the one before.
     offsets = zeros(SUM_ROWS, BLOCK_M).to(tl.int32)
     ones = tl.load(hidden_ptr + offsets, offsets > rows, 1.0)
     first = split * BLOCK_M

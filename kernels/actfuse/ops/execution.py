@@ -83,7 +83,7 @@ def dense_rows(tensor: Tensor, step: Step) -> Tensor:
 
 
 def _dense(tensors: Tensors, step: Step) -> Tensors:
-    """x and each vector contiguous. The passes see to the weights."""
+    """Makes x and each vector contiguous. `ready_weights` does so for the weights."""
     x = None if tensors.x is None else dense_rows(tensors.x, step)
     return Tensors(x, *[t if t is None or t.dim() == 2 else t.contiguous() for t in tensors[1:]])
 

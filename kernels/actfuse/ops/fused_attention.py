@@ -10,7 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 from actfuse import _private, arguments
 from actfuse.dispatch import selection
 from actfuse.dispatch.attention import has_kernel, sdpa
-from actfuse.dispatch.plans import SIMPLE, Plan
+from actfuse.dispatch.plans import SIMPLE, SIMPLE_PLAN, Plan
 from actfuse.kernels import attention as kernels
 from actfuse.ops import operators
 from actfuse.ops.execution import dense_rows, run_step
@@ -27,7 +27,7 @@ backward_op = torch.ops.actfuse.attention_backward.default
 def run(qkv: Tensor, bias: Tensor | None, spec: AttentionSpec) -> Tensor:
     types = [type(qkv), type(bias)]
     if not (has_kernel(spec) and qkv.shape[0] > 0 and kernels_can_take(qkv, spec.dtype, types)):
-        return sdpa(qkv, bias, spec)
+        return _through_sdpa(qkv, bias, spec)
     rows = qkv.shape[0] * spec.tokens
     if not operators.PLAIN_TYPES.issuperset(types) or operators.is_watched(qkv):
         from actfuse.ops import tracing  # imports Dynamo, which is slow
@@ -38,8 +38,39 @@ def run(qkv: Tensor, bias: Tensor | None, spec: AttentionSpec) -> Tensor:
         return forward_op(qkv, bias, spec.heads, spec.trains_bias, text)
     plan = selection.plan_for(spec, qkv.device, rows)
     if SIMPLE in (plan.forward, plan.backward):
-        return sdpa(qkv, bias, spec)
+        return _through_sdpa(qkv, bias, spec)
     return _Direct.apply(qkv, bias, spec, plan)
+
+
+def _through_sdpa(qkv: Tensor, bias: Tensor | None, spec: AttentionSpec) -> Tensor:
+    """SDPA with second and forward-mode derivatives, which only its math backend has."""
+    if torch.compiler.is_compiling():
+        return sdpa(qkv, bias, spec)
+    if _private.in_function_transform():
+        with sdpa_kernel(SDPBackend.MATH):
+            return sdpa(qkv, bias, spec)
+    out = sdpa(qkv, bias, spec)
+    if not out.requires_grad or type(out) is not Tensor or operators.is_watched(out):
+        return out
+    return _TwiceDifferentiable.apply(out, qkv, bias, spec)
+
+
+class _TwiceDifferentiable(torch.autograd.Function):
+    """Passes SDPA's output through. With `create_graph`, backward goes around SDPA's own."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, out: Tensor, qkv: Tensor, bias: Tensor | None, spec: AttentionSpec
+    ) -> Tensor:
+        _save(ctx, qkv, bias, spec, SIMPLE_PLAN)
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            qkv, bias = ctx.saved_tensors
+            return None, *_reference_gradients(dout, qkv, bias, ctx.spec), None
+        return dout, None, None, None
 
 
 def _forward(qkv: Tensor, bias: Tensor | None, spec: AttentionSpec, plan: Plan) -> Tensor:
@@ -70,7 +101,7 @@ def _backward(
 def _reference_gradients(
     dout: Tensor, qkv: Tensor, bias: Tensor | None, spec: AttentionSpec
 ) -> tuple[Tensor, Tensor | None]:
-    """Gradients that can be differentiated again: of SDPA's backends, only the plain one allows it.
+    """Gradients that can be differentiated again.
 
     Unlike `torch.autograd.grad`, `vjp` also works inside an operator.
     """

@@ -38,7 +38,7 @@ def _check_activations(comparison: "Comparison") -> list[str]:
     passed = {act: all(e.in_bounds for e in found.values()) for act, found in errors.items()}
     types = errors[comparison.act]
     print_table(
-        "Worst error of value or derivative against float64, as a share of the kernels' bound",
+        "Worst error of value or derivative against float64, as a fraction of the kernels' bound",
         ["activation", *(f"{name} {side}" for name in types for side in ("kernel", "eager")), ""],
         (
             [
